@@ -1,0 +1,37 @@
+"""Load-test LLM servers from Locust.
+
+Names load on first use: importing locust monkey-patches the process, and a notebook that only
+reads results or calls `query_llm` should be spared that.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from llm_users.clients.query import query_llm
+    from llm_users.plugin import events
+    from llm_users.plugin.users import LLMUser, OpenAIUser, TGIUser, TritonHFUser, TritonStreamUser
+    from llm_users.record import Record
+    from llm_users.request import Request
+
+__all__ = [
+    "LLMUser",
+    "OpenAIUser",
+    "Record",
+    "Request",
+    "TGIUser",
+    "TritonHFUser",
+    "TritonStreamUser",
+    "events",
+    "query_llm",
+]
+
+_HOMES = {"query_llm": "clients.query", "Record": "record", "Request": "request", "events": "plugin"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'plugin.users')}"), name)

@@ -1,0 +1,5 @@
+import sys
+
+from llm_users.cli import main
+
+sys.exit(main())

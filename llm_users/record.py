@@ -1,0 +1,122 @@
+"""What comes out of a client, whatever the API: one line of requests.jsonl."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_users.request import DEFAULT_SCENARIO
+
+Status = Literal["ok", "failed", "cut_off", "dropped"]
+CountedBy = Literal["server", "tokenizer", "estimate", "events"]
+
+TOUCHED_MS = 5.0
+"""Lateness of our own beyond which a request is marked as touched."""
+
+TESTER_ERRORS = frozenset({"tester_out_of_files", "tester_out_of_ports", "tester_bug"})
+"""Failure names that are the tester's fault, not the server's."""
+
+_TICKS_PER_MS = 100
+_CARRY = 0xFFFF
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False):
+    """The fate of one request. What could not be measured is None."""
+
+    status: Status
+    error: str | None = None
+    """A short, stable name such as `http_429`; None when the request succeeded."""
+    message: str | None = None
+    """The cause in the server's own words, on one line."""
+    start: float
+    """Unix seconds, on the master's clock."""
+    elapsed: float = 0.0
+    """`start`, in seconds since the load began."""
+    send_lag_ms: float = 0.0
+    connect_ms: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+    """For a request that did not succeed, the time until it failed or was cut off."""
+    input_tokens: int | None = None
+    """The server's count where it gives one, else `prompt_tokens`."""
+    prompt_tokens: int | None = None
+    """The length of the text that was sent, by our tokenizer."""
+    output_tokens: int | None = None
+    requested_tokens: int | None = None
+    cached_tokens: int | None = None
+    measured_tokens: float = 0
+    """The output tokens that arrived inside the measured time."""
+    counted_by: CountedBy | None = None
+    finish_reason: str | None = None
+    gaps: bytes = b""
+    """The gaps between token events, packed by `pack_gaps`; `gaps_ms` unpacks them."""
+    worker: str = "local"
+    scenario: str = DEFAULT_SCENARIO
+    stage: int | None = None
+    turn: int = 1
+    warmup: bool = False
+    touched: bool = False
+    late_ms: float = 0.0
+    """The most that our own lateness may have moved the send, the first token or the last."""
+    buffered: bool = False
+    """Many events came all at once, as if something on the way had held them back."""
+    retried: bool = False
+    """Sent again on a new connection, because the server had closed the idle one."""
+    probe: bool = False
+    text: str = ""
+    """The reply, without reasoning. It is not stored."""
+
+    @property
+    def gaps_ms(self) -> NDArray[np.float64]:
+        return unpack_gaps(self.gaps)
+
+    @property
+    def ms_per_output_token(self) -> float | None:
+        """e2e over output tokens: the nearest thing to TPOT where a reply is not streamed."""
+        if self.e2e_ms is None or not self.output_tokens:
+            return None
+        return self.e2e_ms / self.output_tokens
+
+    def tokens_between(self, begin: float, end: float) -> float:
+        """The output tokens that arrived from `begin` to `end`, in Unix seconds.
+
+        Tokens are shared evenly over the events; a reply that was not streamed arrives at its end.
+        """
+        if not self.output_tokens or self.e2e_ms is None:
+            return 0
+        last = self.start + self.e2e_ms / 1000
+        first = last if self.ttft_ms is None else self.start + self.ttft_ms / 1000
+        if begin <= first and last <= end:
+            return self.output_tokens
+        if last < begin or first > end:
+            return 0
+        times = first + np.concatenate(([0.0], np.cumsum(self.gaps_ms))) / 1000
+        return self.output_tokens * int(np.count_nonzero((times >= begin) & (times <= end))) / len(times)
+
+
+def pack_gaps(times: Sequence[float]) -> bytes:
+    """Pack the gaps between `times` (seconds) as little-endian 16-bit counts of 10 µs.
+
+    A word of 65,535 is added to the word that follows it, so a gap may be of any length.
+    """
+    if len(times) < 2:
+        return b""
+    ticks = np.rint(np.asarray(times) * (1000 * _TICKS_PER_MS))
+    gaps = np.maximum(ticks[1:] - ticks[:-1], 0)
+    if gaps.max() < _CARRY:
+        return gaps.astype("<u2").tobytes()
+    carries, rests = np.divmod(gaps.astype(np.int64), _CARRY)
+    words = np.full(len(gaps) + carries.sum(), _CARRY, "<u2")
+    words[np.cumsum(carries + 1) - 1] = rests
+    return words.tobytes()
+
+
+def unpack_gaps(packed: bytes) -> NDArray[np.float64]:
+    """Gaps in milliseconds. The packed gaps of many records may be joined and unpacked at once."""
+    words = np.frombuffer(packed, "<u2")
+    ends = words != _CARRY
+    ticks = words if ends.all() else np.diff(np.cumsum(words, dtype=np.int64)[ends], prepend=0)
+    return np.divide(ticks, _TICKS_PER_MS, dtype=np.float64)

@@ -1,0 +1,50 @@
+"""What is known of a run besides its config and its records: run.json."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Window(msgspec.Struct, kw_only=True):
+    """A stretch of one load: a stage, or a step of a search. Times are Unix seconds."""
+
+    start: float
+    end: float | None = None
+    """None while it lasts for as long as there are requests."""
+    users: int | None = None
+    rate: float | None = None
+    """With neither users nor a rate, a trace plays at its own times."""
+    to: float | None = None
+    """Where a linear ramp of users or rate ends."""
+
+
+class WorkerInfo(msgspec.Struct, kw_only=True):
+    """One process that sent load. CPU is in shares of one core."""
+
+    cpu_mean: float = 0.0
+    cpu_max: float = 0.0
+    lost: bool = False
+    """It never gave its last report."""
+    missing: int = 0
+    """Requests that it was given or had open, and of which no record came."""
+
+
+class RunInfo(msgspec.Struct, kw_only=True):
+    """Times are Unix seconds on the master's clock."""
+
+    format: int = 1
+    version: str = ""
+    status: Literal["complete", "interrupted", "incomplete"] = "incomplete"
+    """Stays `incomplete` until the run has ended in order."""
+    start: float
+    """When the load began, warm-up included."""
+    measured_from: float
+    measured_to: float | None = None
+    """None: the measured time lasts until the last reply."""
+    stages: list[Window] = []
+    """`Record.stage` is an index into this; empty when the load had no stages."""
+    salt: int | None = None
+    tokenizer: str = ""
+    clock: Literal["kernel", "process"] = "kernel"
+    workers: dict[str, WorkerInfo] = {}
+    warnings: list[str] = []
