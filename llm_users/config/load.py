@@ -1,0 +1,76 @@
+"""The `load` section: how much is sent, and for how long."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from llm_users.config.values import (
+    WORD,
+    Count,
+    NonNegative,
+    Period,
+    Positive,
+    Problem,
+    Seconds,
+    Section,
+    to_number,
+    to_whole,
+)
+
+
+class Stage(Section):
+    """A step, or with `to` a linear ramp. Each stage gets its own figures."""
+
+    users: Annotated[int, Field(ge=0), BeforeValidator(to_whole)] | None = Field(
+        None, description="Users, in a closed loop."
+    )
+    rate: NonNegative | None = Field(None, description="Requests a second, in an open loop.")
+    to: NonNegative | None = Field(None, description="The users or the rate at the stage's end.")
+    duration: Period = Field(description="The stage's length.")
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if (self.users is None) == (self.rate is None):
+            raise Problem("needs either `users` or `rate`, such as {rate: 10, duration: 30}")
+        if self.users is not None and self.to is not None and self.to != int(self.to):
+            raise Problem("must be a whole number of users", "to")
+        return self
+
+
+class Load(Section):
+    """How much is sent, and for how long. Give one of `users`, `rate` and `stages`; else one user."""
+
+    users: Count | None = Field(None, description="Closed loop: users, who each wait for their reply.")
+    rate: Positive | None = Field(None, description="Open loop: requests a second, over all workers.")
+    arrivals: Annotated[Literal["poisson", "constant", "gamma"], WORD] = Field(
+        "poisson", description="How the requests of a rate are spaced."
+    )
+    burstiness: Annotated[float, Field(ge=0.001, le=1e6), BeforeValidator(to_number)] = Field(
+        1.0, description="The shape of `gamma` arrivals: below 1 is burstier than Poisson, above 1 steadier."
+    )
+    duration: Period | None = Field(
+        None, description="The measured time. Where left out: 60 s, but no limit with `requests` or a trace."
+    )
+    requests: Count | None = Field(None, description="End after exactly this many, over all workers.")
+    ramp: Seconds = Field(
+        1.0, description="The time over which users start. A rate or a trace is not ramped."
+    )
+    warmup: Seconds = Field(0.0, description="Load before the measured time. Its requests are only counted.")
+    drain: Seconds = Field(30.0, description="The time that open requests get at the end.")
+    max_in_flight: Count = Field(
+        20_000, description="Open loop: a request due while this many are open is `dropped`, a failure."
+    )
+    stages: list[Stage] = Field([], description="Steps and ramps, one after the other.")
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        kinds = [key for key in ("users", "rate", "stages") if getattr(self, key)]
+        if len(kinds) > 1:
+            raise Problem(f"cannot go with load.{kinds[0]}; remove one of them", kinds[1])
+        if self.stages and self.duration is not None:
+            raise Problem("cannot go with load.stages, which have their own; remove it", "duration")
+        if self.stages and not any(stage.users or stage.rate or stage.to for stage in self.stages):
+            raise Problem("send nothing; give a stage users or a rate above 0", "stages")
+        if self.burstiness != 1 and self.arrivals != "gamma":
+            raise Problem("applies to gamma arrivals; add `arrivals: gamma`, or remove it", "burstiness")
+        return self

@@ -1,0 +1,173 @@
+"""From a file and command-line settings to a Config, and back."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from llm_users.config.explain import KNOWN_KEYS, Origins, dotted, explain
+from llm_users.config.schema import Config
+from llm_users.config.values import Key
+from llm_users.config.yaml_text import Document, YamlError, read_yaml, write_yaml
+from llm_users.decoding import TextFile
+from llm_users.errors import InputError
+from llm_users.limits import CONFIG_BYTES, CONFIG_DEPTH
+
+_FREE_FORM = ("params", "headers")
+
+
+def load_config(
+    path: str | Path | None, overrides: Mapping[str, Any] = {}, defaults: Mapping[str, Any] = {}
+) -> Config:
+    """Read `path`, with `overrides` laid over it and `defaults` under it. Both have dotted keys.
+
+    An override of None removes its key, but inside `params` it is a null, as it is in the file.
+    """
+    document = Document({}, {}) if path is None else _read(Path(path))
+    origins = Origins(path, document.lines)
+    data = _tidy(document.data)
+    for name, value in defaults.items():
+        if value is not None and _find(data, _split(name)) is None:
+            _put(data, _split(name), value)
+            origins.settings.append(_split(name))
+    for name, value in overrides.items():
+        _put(data, _split(name), value)
+        if value is not None:
+            origins.settings.append(_split(name))
+    data = _tidy(data)
+    data.setdefault("target", {})
+    try:
+        Config.model_validate(data)
+        _resolve_paths(data, origins)
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise InputError(explain(error, origins)) from None
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """Split `load.users=8` into its key and its value, which is YAML."""
+    name, equals, text = setting.partition("=")
+    if not equals or not re.fullmatch(r"[\w.\[\]-]+", name := name.strip()):
+        raise InputError("--set takes KEY=VALUE, such as --set load.users=8")
+    if not text.lstrip().startswith(("{", "[", '"', "'")) and re.search(r"[\s:#]|^[^\w~.+-]|^-+$", text):
+        return name, text.strip()  # Prose, a URL or a path, in which YAML would find comments and keys.
+    try:
+        return name, read_yaml(text).data
+    except YamlError as error:
+        raise InputError(f"the setting {dotted(_split(name))} {error}") from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads to an equal Config from any folder."""
+    return write_yaml(_tidy(config.model_dump(mode="json")))
+
+
+def _read(path: Path) -> Document:
+    text = ""
+    for chunk in TextFile(path).chunks():
+        text += chunk
+        if len(text) > CONFIG_BYTES:
+            raise InputError(
+                f"{path} is larger than {CONFIG_BYTES:,} bytes, the limit for a config. "
+                "Prompts go in a file of their own, named by workload.file."
+            )
+    try:
+        document = read_yaml(text)
+    except YamlError as error:
+        raise InputError(f"{path}, line {error.line} {error}") from None
+    if document.data is None:
+        return Document({}, {})
+    if not isinstance(document.data, dict):
+        raise InputError(
+            f"{path}, line 1: a config is a YAML mapping, such as `target: {{url: http://localhost:8080}}`. "
+            "`llm-users init` writes one."
+        )
+    return document
+
+
+def _tidy(data: Any, verbatim: bool = False, depth: int = 0) -> Any:
+    """A copy that shares nothing through aliases, and has no key whose value was left empty."""
+    if depth > 2 * CONFIG_DEPTH:
+        raise InputError(f"a setting is nested more than {CONFIG_DEPTH} deep, the limit; flatten it")
+    if isinstance(data, BaseModel):
+        data = data.model_dump(mode="json")
+    if isinstance(data, Mapping):
+        return {
+            key: _tidy(value, verbatim or key in _FREE_FORM, depth + 1)
+            for key, value in data.items()
+            if value is not None or verbatim or key not in KNOWN_KEYS
+        }
+    if isinstance(data, list | tuple):
+        return [_tidy(item, verbatim, depth + 1) for item in data]
+    return str(data) if isinstance(data, Path) else data
+
+
+def _split(name: str) -> Key:
+    parts = re.sub(r"\[(\d+)\]", r".\1", name).split(".")
+    # A number is a place in a list, except among a request's own fields, such as logit_bias.
+    free = next((index for index, part in enumerate(parts) if part in _FREE_FORM), len(parts))
+    return tuple(
+        int(part) if index < free and re.fullmatch("[0-9]{1,9}", part) else part
+        for index, part in enumerate(parts)
+    )
+
+
+def _find(data: Any, key: Key) -> Any:
+    for part in key:
+        if isinstance(data, list) and isinstance(part, int) and part < len(data):
+            data = data[part]
+        else:
+            data = data.get(part) if isinstance(data, dict) else None
+    return data
+
+
+def _put(data: Any, key: Key, value: Any) -> None:
+    removes = value is None and "params" not in key[:-1]
+    if (
+        removes
+        and _find(data, key) is None
+        and (len(key) > 1 and key[-2] == "headers" or key[-1] in KNOWN_KEYS)
+    ):
+        return
+    for depth, part in enumerate(key):
+        if isinstance(data, list) and not (isinstance(part, int) and part < len(data)):
+            raise InputError(
+                f"the setting {dotted(key)}: {dotted(key[:depth])} is a list of {len(data)}; "
+                "name an entry by its place, counting from 0, or set the whole list"
+            )
+        if depth < len(key) - 1:
+            if not isinstance(_find(data, (part,)), dict | list):
+                data[part] = {}
+            data = data[part]
+        elif removes and _find(data, (part,)) is not None:
+            del data[part]
+        else:
+            data[part] = _tidy(value, any(part in _FREE_FORM for part in key))
+
+
+def _path_keys(data: dict[str, Any]) -> Iterator[Key]:
+    yield from (("target", name) for name in ("ca_file", "cert_file", "key_file"))
+    yield from (("workload", name) for name in ("file", "trace"))
+    for index in range(len(_find(data, ("workload", "scenarios")) or ())):
+        yield "workload", "scenarios", index, "file"
+
+
+def _resolve_paths(data: dict[str, Any], origins: Origins) -> None:
+    for key in _path_keys(data):
+        if (written := _find(data, key)) is not None:
+            _put(data, key, _absolute(str(written).strip(), origins.folder(key)))
+    name = str(data.get("tokenizer", "words")).strip()
+    path = _absolute(name, origins.folder(("tokenizer",)))
+    spelt_as_path = name.startswith((".", "~", "/")) or name.endswith(".json") or name.count("/") > 1
+    if name != "words" and (spelt_as_path or os.path.exists(path)):  # noqa: PTH110 (this one never raises)
+        data["tokenizer"] = path
+
+
+def _absolute(written: str, folder: Path) -> str:
+    path = folder / os.path.expanduser(written)  # noqa: PTH111 (this one never raises)
+    if "\\" in written and not os.path.exists(path):  # noqa: PTH110
+        path = folder / written.replace("\\", "/")  # Written on Windows.
+    return os.path.realpath(path) if ".." in path.parts else str(path)

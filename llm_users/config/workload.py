@@ -1,0 +1,189 @@
+"""The `workload` section: what is sent."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Discriminator,
+    Field,
+    SerializerFunctionWrapHandler,
+    Tag,
+    model_serializer,
+    model_validator,
+)
+
+from llm_users.config.lengths import Length, Tokens, check_order, longest
+from llm_users.config.slo import SLO
+from llm_users.config.values import (
+    WORD,
+    Count,
+    Name,
+    Params,
+    Period,
+    Positive,
+    Problem,
+    Seconds,
+    Section,
+    Share,
+    Switch,
+    Text,
+    Whole,
+)
+
+
+class Prefix(Section):
+    """Text that prompts share at their start, as a prefix cache would see in production."""
+
+    tokens: Tokens = Field(description="The length of a prefix. It is part of `input_tokens`.")
+    count: Count = Field(1, description="How many different prefixes there are.")
+
+
+class Pause(Section):
+    """A pause drawn evenly from a range."""
+
+    min: Seconds = Field(description="The shortest pause.")
+    max: Seconds = Field(description="The longest pause.")
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        check_order(self.min, self.max)
+        return self
+
+
+ThinkTime = Annotated[
+    Annotated[Seconds, Tag("<fixed>")] | Annotated[Pause, Tag("<range>")],
+    Discriminator(lambda value: "<range>" if isinstance(value, dict | Pause) else "<fixed>"),
+]
+
+
+class Window(Section):
+    """The part of a trace to play, in the trace's own time from its first row."""
+
+    start: Seconds = Field(0.0, description="Earlier rows are passed over.")
+    end: Period | None = Field(None, description="Rows from this time on are left out.")
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.end is not None and self.end <= self.start:
+            raise Problem(f"must be after start ({self.start:g} s); it is a time, not a length", "end")
+        return self
+
+
+class Abandon(Section):
+    """Requests that the client hangs up on, as people do. They count as `cut_off`."""
+
+    share: Share = Field(description="The share of requests.")
+    after: Period = Field(description="The time from a request's start to the hang-up.")
+
+
+class Scenario(Section):
+    """One kind of request in a mix. What it leaves out comes from `workload`, `target` and `slo`."""
+
+    name: Name = Field(description="Names its rows in Locust's stats, and its figures.")
+    weight: Positive = Field(1.0, description="How often it is drawn, on any scale.")
+    input_tokens: Length | None = Field(None, description="In place of `workload.input_tokens`.")
+    output_tokens: Length | None = Field(None, description="In place of `workload.output_tokens`.")
+    prefix: Prefix | None = Field(None, description="In place of `workload.prefix`.")
+    system: Text | None = Field(None, description="In place of `workload.system`.")
+    turns: Length | None = Field(None, description="In place of `workload.turns`.")
+    think_time: ThinkTime | None = Field(None, description="In place of `workload.think_time`.")
+    file: Name | None = Field(None, description="In place of `workload.file`.")
+    model: Name | None = Field(None, description="A model or LoRA adapter in place of `target.model`.")
+    params: Params = Field({}, description="Laid over `target.params`.")
+    slo: SLO | None = Field(None, description="Its own SLO.")
+
+
+class Workload(Section):
+    """What is sent."""
+
+    input_tokens: Length = Field(
+        550, description="A prompt's length: `prefix` included, special tokens and the chat template not."
+    )
+    output_tokens: Length = Field(150, description="The most tokens that a request asks for.")
+    prefix: Prefix | None = Field(None, description="Shared prefixes.")
+    system: Text | None = Field(None, description="A system prompt, sent with every request.")
+    turns: Length = Field(1, description="Requests in a conversation. Each carries the history so far.")
+    think_time: ThinkTime = Field(0.0, description="A user's pause between requests or turns.")
+    file: Name | None = Field(None, description="Your own prompts: text, JSONL, CSV or ShareGPT.")
+    trace: Name | None = Field(
+        None,
+        description="Recorded lengths and arrival times. With `users`, `rate` or `stages`, the lengths alone.",
+    )
+    speed: Positive = Field(1.0, description="How many times faster than recorded the trace is played.")
+    window: Window | None = Field(None, description="The part of the trace to play.")
+    abandon: Abandon | None = Field(None, description="Hang up on some requests.")
+    chat_template: Switch = Field(
+        False, description="Apply the tokenizer's chat template before sending to a raw-prompt API."
+    )
+    over_limit: Annotated[Literal["refuse", "clip"], WORD] = Field(
+        "refuse", description="What to do with lengths beyond the limits that the server states."
+    )
+    salt: Whole | None = Field(
+        None, description="Repeats the prompt text of the run whose summary gives it. New where left out."
+    )
+    scenarios: list[Scenario] = Field([], description="A weighted mix of kinds of request.")
+
+    @property
+    def reads_files(self) -> bool:
+        return bool(self.file or self.trace or any(scenario.file for scenario in self.scenarios))
+
+    @model_serializer(mode="wrap")
+    def _keep_lengths_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A file brings lengths of its own, so a default must not come back looking as if it were written."""
+        unset = {"input_tokens", "output_tokens"} - self.model_fields_set if self.reads_files else set()
+        return {key: value for key, value in dump(self).items() if key not in unset}
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        written = self.model_fields_set
+        if self.trace:
+            clashes = {
+                "input_tokens": "input_tokens" in written,
+                "output_tokens": "output_tokens" in written,
+                "file": self.file,
+                "turns": self.turns != 1,
+                "scenarios": self.scenarios,
+            }
+            for key, given in clashes.items():
+                if given:
+                    raise Problem("cannot go with a trace, whose rows are the requests; remove one", key)
+        elif self.speed != 1 or self.window:
+            key = "window" if self.window else "speed"
+            raise Problem("applies to a trace; add workload.trace, or remove it", key)
+        if self.file and "input_tokens" in written:
+            raise Problem(
+                "cannot go with `file`, whose prompts are sent as they are; remove one", "input_tokens"
+            )
+        if not (self.scenarios or self.reads_files):
+            _check_prefix(self.prefix, self.input_tokens)
+        return self
+
+    @model_validator(mode="after")
+    def _check_scenarios(self) -> Self:
+        names = set()
+        for index, scenario in enumerate(self.scenarios):
+            here = ("scenarios", index)
+            if scenario.name in names:
+                raise Problem("is the name of an earlier scenario; give each its own", *here, "name")
+            names.add(scenario.name)
+            if not (scenario.file or self.file):
+                _check_prefix(
+                    scenario.prefix or self.prefix, scenario.input_tokens or self.input_tokens, *here
+                )
+            elif scenario.input_tokens:
+                raise Problem(
+                    "cannot go with `file`, whose prompts are sent as they are; "
+                    "give `file` only to the scenarios that use it",
+                    *here,
+                    "input_tokens",
+                )
+        return self
+
+
+def _check_prefix(prefix: Prefix | None, input_tokens: Length, *key: str | int) -> None:
+    if prefix and prefix.tokens > longest(input_tokens):
+        raise Problem(
+            f"is {prefix.tokens} tokens long, but input_tokens includes it and is at most "
+            f"{longest(input_tokens)}; raise input_tokens above {prefix.tokens}",
+            *key,
+            "prefix",
+        )
