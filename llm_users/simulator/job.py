@@ -1,0 +1,118 @@
+"""One request for text. Each API says how it is read and answered; the engine says when."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from llm_users.simulator import words
+from llm_users.simulator.link import Link
+from llm_users.simulator.settings import Settings
+
+# The status with which TGI reports that the model itself broke down. Other APIs translate it.
+MODEL_FAILED = 424
+
+
+class Refusal(Exception):
+    """A request that the server turns down."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+
+
+class Channel(Protocol):
+    """The way back to the caller, with the mishaps that are the same for every API."""
+
+    transport: str
+    link: Link
+    received: float  # the request's first bytes, in monotonic time
+    arrived: float  # its last bytes
+    authorization: bytes
+    on_hang_up: Callable[[], None] | None
+
+    def turn_away(self, status: int) -> None:
+        """Answer 401, 429 or 503, as a gateway before the server would."""
+
+    def end_empty(self, streamed: bool) -> None: ...
+
+    def end_in_garbage(self, streamed: bool) -> None: ...
+
+    def cut(self) -> None: ...
+
+
+class Job(ABC):
+    api = ""
+    # Prompts that may share one slot, and with it the first one's length.
+    batch_limit = 1
+
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self.channel = channel
+        self.settings = settings
+
+        # Filled in by `read`.
+        self.model = settings.model
+        self.params: dict[str, Any] = {}
+        self.prompt = ""
+        self.messages: Any = None
+        self.prompts = 1
+        self.streams = False
+        self.input_tokens = 0
+        self.cached_tokens = 0
+        self.requested_tokens: int | None = None
+        self.length = 0
+        self.finish_reason = "length"
+        self.defect: str | None = None  # what the model will stumble over when it runs
+
+        # Filled in by the engine. Times are monotonic.
+        self.open_requests = 0
+        self.fault: str | None = None
+        self.started: float | None = None
+        self.first_write: float | None = None
+        self.last_write: float | None = None
+        self.sent = 0
+
+    def plan(self, requested: int | None, stops: list[str] | None = None) -> None:
+        """Settle how many tokens the answer has, and why it ends."""
+        self.requested_tokens = requested
+        room = max(1, self.settings.max_total_tokens - self.input_tokens)
+        self.length = min(words.NATURAL_LENGTH if requested is None else requested, room)
+        if requested is None and self.length < room:
+            self.finish_reason = "eos_token"
+        if stops and (stop := words.stop_after(stops)) and stop <= self.length:
+            self.length, self.finish_reason = stop, "stop_sequence"
+
+    def check_context(self, status: int) -> None:
+        """Refuse what does not fit, in the manner of vLLM."""
+        most, total = self.settings.max_input_tokens, self.settings.max_total_tokens
+        if self.input_tokens > most:
+            raise Refusal(status, f"The prompt has {self.input_tokens} tokens; this model takes {most}.")
+        if (asked := self.input_tokens + (self.requested_tokens or 0)) > total:
+            raise Refusal(
+                status, f"This model's maximum context length is {total} tokens, but {asked} were requested."
+            )
+
+    @abstractmethod
+    def read(self) -> None:
+        """Parse and check the request, or raise Refusal."""
+
+    @abstractmethod
+    def token(self, index: int) -> None:
+        """Stream a token other than the last."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Stream the last token and end, or send the whole answer."""
+
+    @abstractmethod
+    def fail(self, status: int, message: str) -> None:
+        """End with an error, in the API's form for this point of the reply."""
+
+    def lead(self, batch: list["Job"]) -> None:  # noqa: B027
+        """Settle what the requests that start in one slot, this one first, do to each other."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Send whatever leaves before the queue."""
+
+    def keep_alive(self) -> None:  # noqa: B027
+        """Break a long silence."""

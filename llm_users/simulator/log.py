@@ -1,0 +1,64 @@
+"""The record of what the simulator really did: a line of JSON for each request that ended."""
+
+import sys
+from pathlib import Path
+from time import monotonic, time
+
+import msgspec
+
+from llm_users.errors import InputError
+from llm_users.simulator.job import Job
+
+PROMPT_START = 200
+
+
+def _ms(start: float | None, end: float | None, parts: int = 1) -> float | None:
+    return None if start is None or end is None or parts < 1 else round((end - start) * 1000 / parts, 4)
+
+
+class Log:
+    def __init__(self, path: str | None, whole_prompts: bool) -> None:
+        self._whole_prompts = whole_prompts
+        # The least of a few readings, as a pause between the two clocks can only add.
+        self._epoch = min(-monotonic() + time() for _ in range(5))
+        try:
+            self._file = Path(path).open("ab", buffering=0) if path else None  # noqa: SIM115
+        except OSError as error:
+            raise InputError(f"Cannot write the log {path}: {error.strerror}. Check --log.") from None
+
+    def add(self, job: Job, outcome: str, error: str | None, ended: float) -> None:
+        if not self._file:
+            return
+        received = job.channel.received
+        line = {
+            "outcome": outcome,
+            "error": error,
+            "api": job.api,
+            "transport": job.channel.transport,
+            "stream": job.streams,
+            "model": job.model,
+            "received": round(received + self._epoch, 6),
+            "queue_ms": _ms(job.channel.arrived, job.started),
+            "ttft_ms": _ms(received, job.first_write),
+            "tpot_ms": _ms(job.first_write, job.last_write, job.sent - 1),
+            "e2e_ms": _ms(received, ended),
+            "input_tokens": job.input_tokens,
+            "cached_tokens": job.cached_tokens,
+            "requested_tokens": job.requested_tokens,
+            "output_tokens": job.sent * job.prompts,
+            "open_requests": job.open_requests,
+            "params": job.params,
+            "prompt_start": job.prompt[:PROMPT_START],
+        }
+        if self._whole_prompts:
+            line |= {"prompt": job.prompt, "messages": job.messages}
+        try:
+            self._file.write(msgspec.json.encode(line) + b"\n")
+        except OSError as problem:
+            print(f"warning: the log ends here: {problem.strerror}.", file=sys.stderr)
+            self.close()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None

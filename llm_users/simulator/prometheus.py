@@ -1,0 +1,26 @@
+"""The `/metrics` page, under TGI's names. TGI has none for cache use, so that one is vLLM's."""
+
+from llm_users.simulator.engine import Engine
+
+
+def render(engine: Engine) -> bytes:
+    held = sum(job.input_tokens + job.sent for job in engine.running)
+    ended = engine.outcomes
+    gauges = {
+        "tgi_queue_size": len(engine.queue),
+        "tgi_batch_current_size": len(engine.running),
+        "vllm:kv_cache_usage_perc": min(1.0, held / engine.settings.max_total_tokens),
+    }
+    counters = {
+        "tgi_request_count": ended.total() + len(engine.queue) + len(engine.running),
+        "tgi_request_success": ended["ok"],
+        "vllm:generation_tokens_total": engine.tokens_sent,
+    }
+    lines = [f"# TYPE {name} gauge\n{name} {value}" for name, value in gauges.items()]
+    lines += [f"# TYPE {name} counter\n{name} {value}" for name, value in counters.items()]
+    lines += [
+        "# TYPE tgi_request_failure counter",
+        f'tgi_request_failure{{err="generation"}} {ended["failed"]}',
+        f'tgi_request_failure{{err="dropped"}} {ended["cancelled"]}\n',
+    ]
+    return "\n".join(lines).encode()

@@ -1,0 +1,36 @@
+"""What a simulator is told at its start."""
+
+from dataclasses import dataclass, field
+
+FAULTS = ("429", "503", "overloaded", "error", "cut", "reset", "stall", "empty", "garbage")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    grpc_port: int = 8001
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+    ttft_ms: float = 100.0
+    tpot_ms: float = 20.0
+    prefill_ms_per_token: float = 0.0
+    slots: int | None = None
+
+    models: tuple[str, ...] = ()
+    max_input_tokens: int = (1 << 20) - 1
+    max_total_tokens: int = 1 << 20
+    echo: bool = False
+
+    faults: tuple[tuple[str, float], ...] = ()
+    seed: int = 1
+    wake_up: float = 0.0
+
+    log: str | None = None
+    log_prompts: bool = False
+
+    @property
+    def model(self) -> str:
+        return self.models[0] if self.models else "simulated"

@@ -1,0 +1,64 @@
+"""The simulated model's language. One word is one token, and every answer is the same text."""
+
+from collections.abc import Callable, Iterable
+
+# All are one token in common tokenizers. They have one length, which `template` relies on.
+_ANSWER = (
+    "when rain came down that year each farm near town grew more food than ever some "
+    "were sold from door into city most went home with very good news once dark fell"
+)
+WORDS = tuple(f" {word}" for word in _ANSWER.split())
+_ENCODED = tuple(word.encode() for word in WORDS)
+BLANK = " ~@~@"
+
+# Where a request sets no limit, the model stops by itself after this many tokens.
+NATURAL_LENGTH = 100
+CACHE_BLOCK = 16
+CACHE_BLOCKS = 1 << 16
+
+
+def word(index: int) -> str:
+    return WORDS[index % len(WORDS)]
+
+
+def text(count: int) -> str:
+    rounds, rest = divmod(count, len(WORDS))
+    return "".join(WORDS) * rounds + "".join(WORDS[:rest])
+
+
+def stop_after(stops: Iterable[str]) -> int | None:
+    """The number of tokens after which the answer first holds one of the stop sequences."""
+    ends = []
+    for stop in filter(None, stops):
+        start = text(len(WORDS) + len(stop)).find(stop)
+        if start >= 0:
+            ends.append(-(-(start + len(stop)) // len(BLANK)))
+    return min(ends, default=None)
+
+
+def template(event: bytes) -> Callable[[int], bytes]:
+    """From an event that was encoded once around BLANK, the event of any token. Holds for protobuf too."""
+    head, _, tail = event.rpartition(BLANK.encode())
+    return lambda index: head + _ENCODED[index % len(_ENCODED)] + tail
+
+
+class PrefixCache:
+    """Remembers recent prompts in blocks, as vLLM does."""
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._older: set[int] = set()
+
+    def admit(self, model: str, tokens: list[str]) -> int:
+        """Remember a prompt, and return how many of its first tokens were known."""
+        if len(self._recent) > CACHE_BLOCKS:
+            self._older, self._recent = self._recent, set()
+        key = hash(model)
+        keys = [key := hash((key, block)) for block in zip(*[iter(tokens)] * CACHE_BLOCK, strict=False)]
+        known = 0
+        for block_key in keys:
+            if block_key not in self._recent and block_key not in self._older:
+                break
+            known += CACHE_BLOCK
+        self._recent.update(keys)
+        return known
