@@ -1,0 +1,252 @@
+"""The live page in Locust's web UI, and /metrics.
+
+In a single process these routes share the loop that reads tokens. So the run is read once a second,
+whoever is watching, and every viewer gets the same encoded answer.
+"""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import gevent
+import msgspec
+from flask import Blueprint, Response, request, send_file
+from jinja2 import ChoiceLoader, DictLoader, TemplateNotFound
+
+from llm_users.config import Config, dump_config
+from llm_users.errors import InputError
+from llm_users.metrics import Tally
+from llm_users.reports import html, html_live, html_tables, prometheus
+from llm_users.reports.folder import ResultsFolder
+from llm_users.reports.html_charts import SERVER_FIGURES
+from llm_users.run_info import RunInfo
+
+if TYPE_CHECKING:
+    from locust.web import WebUI
+
+logger = logging.getLogger(__name__)
+
+TICK = 1.0
+_STALE_SCRAPE = 5.0
+_BREATH = 0.002
+"""A pause between slices of work, in which the loop reads the tokens that have come meanwhile."""
+
+
+class Watched(Protocol):
+    """A run, as the pages see it."""
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def tally(self) -> Tally: ...
+    @property
+    def info(self) -> RunInfo: ...
+    @property
+    def folder(self) -> ResultsFolder: ...
+    @property
+    def running(self) -> bool: ...
+    @property
+    def in_flight(self) -> int: ...
+    @property
+    def cpu(self) -> float:
+        """The share of a core that the busiest worker uses now."""
+
+    @property
+    def server_samples(self) -> Sequence[dict[str, Any]]: ...
+    @property
+    def rate(self) -> float | None:
+        """The requests a second, where they can be changed."""
+
+    def set_rate(self, rate: float) -> None:
+        """Raises InputError when the rate cannot be changed to this."""
+
+
+class _Monitor:
+    """Follows the current run, and keeps its history from one load of the page to the next."""
+
+    def __init__(self, current: Callable[[], Watched | None]) -> None:
+        self._current = current
+        self._run: Watched | None = None
+        self._history = html_live.History()
+        self._reading: html_live.Reading | None = None
+        self._state: bytes | None = None
+
+    def run(self) -> Watched | None:
+        if (run := self._current()) is not self._run:
+            self._run, self._history, self._reading, self._state = run, html_live.History(), None, None
+        return run
+
+    def follow(self) -> None:
+        while True:
+            try:
+                if (run := self.run()) and run.running:
+                    self._read(run)
+            except Exception:
+                logger.exception("The live page could not read the run")
+            self._state = None
+            gevent.sleep(TICK)
+
+    def _read(self, run: Watched) -> html_live.Reading:
+        now, samples = time.time(), run.server_samples
+        server = samples[-1] if samples and now - samples[-1]["time"] < _STALE_SCRAPE else {}
+        self._reading = {
+            **run.tally.recent(html_live.WINDOW),
+            **{name: server.get(name) for name in SERVER_FIGURES},
+            "in_flight": run.in_flight,
+            "cpu": run.cpu,
+            "failures": {kind: error["count"] for kind, error in run.tally.errors.items()},
+        }
+        if now > run.info.start:
+            self._history.add(now - run.info.start, self._reading)
+        return self._reading
+
+    def metrics(self) -> str:
+        if (run := self.run()) is None:
+            return prometheus.exposition()
+        reading = (self._reading or self._read(run)) if run.running else None
+        return prometheus.exposition(reading, (run.tally.counts, run.tally.errors, run.tally.generator()))
+
+    def state(self) -> bytes:
+        run = self.run()
+        if self._state is None:
+            self._state = msgspec.json.encode(self._describe(run) if run else {"run": None})
+        return self._state
+
+    def _describe(self, run: Watched) -> dict[str, Any]:
+        top: dict[str, Any] = {"verdict": None, "tone": "", "warnings": run.info.warnings, "tiles": []}
+        if run.running:
+            health = run.tally.generator()
+            reading = self._reading or self._read(run)
+            top["tiles"] = html_live.tiles(reading, run.config, run.tally.counts, health)
+            if not health["trusted"]:
+                top.update(verdict=health["message"], tone="warn")
+        else:
+            summary, search = _saved(run, "summary.json") or run.tally.summary(), _saved(run, "search.json")
+            top.update(
+                verdict=(search or summary)["verdict"],
+                tone=html.verdict_tone(summary, search),
+                warnings=summary["warnings"],
+                tiles=html_tables.headline_tiles(summary),
+            )
+        target, parts = run.config.target, html.templates().get_template("parts.html").module
+        failures = html_tables.failures(run.tally.errors, run.tally.counts)
+        return {
+            "run": run.info.start,
+            "running": run.running,
+            "title": target.model or "Live run",
+            "facts": f"{target.api} · {target.url}",
+            "rate": run.rate if run.running else None,
+            "top": str(vars(parts)["top"](**top)),
+            "failures": str(vars(parts)["section"]("Failures", failures)),
+            "charts": html_live.charts(self._history, run.config, run.info),
+        }
+
+
+def _saved(run: Watched, name: str) -> dict[str, Any] | None:
+    try:
+        saved: dict[str, Any] = json.loads((run.folder.path / name).read_bytes())
+    except OSError:
+        return None
+    return saved
+
+
+def _report_so_far(run: Watched) -> str:
+    summary = run.tally.summary()
+    if run.running:
+        summary["verdict"] = "The run is still going: these are the figures of the requests that have ended."
+        summary["status"] = "running"
+    gevent.sleep(_BREATH)
+    charts = run.tally.charts()
+    gevent.sleep(_BREATH)
+    config = dump_config(run.config)
+    gevent.sleep(_BREATH)
+    return html.render(summary, charts, config, list(run.server_samples))
+
+
+def _text(message: str, status: int = 200) -> Response:
+    return Response(message + "\n", status, mimetype="text/plain")
+
+
+def _from_another_origin() -> bool:
+    """Locust lets any origin read its pages, so a token would be no secret. A page cannot set these."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site != "same-origin"
+    origin = request.headers.get("Origin")
+    return origin is not None and origin not in (f"http://{request.host}", f"https://{request.host}")
+
+
+def _change_rate(run: Watched | None) -> Response:
+    if _from_another_origin():
+        return _text("The rate can be changed only from the live page itself.", 403)
+    if run is None or not run.running or run.rate is None:
+        return _text("No run with a load.rate is under way.", 409)
+    try:
+        rate = float(request.form.get("rate", ""))
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        return _text("The rate must be a number of requests a second, above 0.", 400)
+    try:
+        run.set_rate(rate)
+    except InputError as error:
+        return _text(str(error), 400)
+    return _text(f"The rate is now {rate:g} requests/s.")
+
+
+def _download(run: Watched | None) -> Response:
+    if run is None:
+        return _text("There is no report yet: start a run first.", 404)
+    saved = run.folder.path.absolute() / "report.html"
+    if not run.running and saved.is_file():
+        return send_file(saved, as_attachment=True)
+    headers = {"Content-Disposition": "attachment; filename=report.html"}
+    return Response(_report_so_far(run), mimetype="text/html", headers=headers)
+
+
+def _link_from_start_page(web_ui: "WebUI", script: str) -> None:
+    assert web_ui.app
+    pages = web_ui.app.jinja_env
+    assert pages.loader
+    try:
+        index, _, _ = pages.loader.get_source(pages, "index.html")
+    except TemplateNotFound:
+        return
+    link = (html.ASSETS / "link.html").read_text(encoding="utf-8")
+    added = "{% raw %}" + link + (f"<script>{script}</script>" if script else "") + "{% endraw %}</body>"
+    pages.loader = ChoiceLoader([DictLoader({"index.html": index.replace("</body>", added)}), pages.loader])
+
+
+def install(web_ui: "WebUI", current: Callable[[], Watched | None], script: str = "") -> None:
+    """Add the routes, and a link to Locust's start page, which also runs the JavaScript in `script`."""
+    assert web_ui.app
+    monitor = _Monitor(current)
+    # Compiling a template takes many milliseconds, which must not fall inside a run.
+    page = html.templates().get_template("live.html").render(window=html_live.WINDOW)
+    html.templates().get_template("report.html")
+
+    routes = Blueprint("llm_users", __name__, url_prefix=web_ui.app.blueprints["locust"].url_prefix)
+    views: dict[tuple[str, str], Callable[[], Response]] = {
+        ("GET", "/llm/"): lambda: Response(page, mimetype="text/html"),
+        ("GET", "/llm/state"): lambda: Response(monitor.state(), mimetype="application/json"),
+        ("GET", "/llm/report.html"): lambda: _download(monitor.run()),
+        ("POST", "/llm/rate"): lambda: _change_rate(monitor.run()),
+        ("GET", "/metrics"): lambda: Response(monitor.metrics(), content_type=prometheus.CONTENT_TYPE),
+    }
+    for (method, path), view in views.items():
+        guarded = web_ui.auth_required_if_enabled(view)
+        routes.add_url_rule(path, path.replace(".", "_"), guarded, methods=[method])
+
+    @routes.after_request
+    def keep_private(response: Response) -> Response:
+        # Naming our own origin stops Locust from opening the answer to every other one.
+        response.headers["Access-Control-Allow-Origin"] = f"{request.scheme}://{request.host}"
+        response.headers["Cache-Control"] = "no-store"
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        return response
+
+    web_ui.app.register_blueprint(routes)
+    _link_from_start_page(web_ui, script)
+    gevent.spawn(monitor.follow)

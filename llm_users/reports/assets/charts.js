@@ -1,0 +1,265 @@
+/* Draws the chart descriptions of html_charts.py with uPlot. Text reaches the page only as text nodes. */
+"use strict";
+
+const Charts = (() => {
+  const HEIGHT = 190;
+  const FONT = "11px system-ui, sans-serif";
+  const TIME_STEPS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400, 604800];
+  const shown = new Map(); // by figure element: its plot, its description, and the range zoomed into
+
+  const canvasFont = () => FONT.replace("11", 11 * uPlot.pxRatio);
+  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+  function element(tag, className, text) {
+    return Object.assign(document.createElement(tag), { className, textContent: text ?? "" });
+  }
+
+  const precise = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4 });
+  const compact = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4, notation: "compact" });
+
+  function clock(seconds) {
+    const two = (part) => String(Math.floor(part)).padStart(2, "0");
+    if (seconds < 60) return `${precise.format(seconds)} s`;
+    if (seconds < 3600) return `${Math.floor(seconds / 60)}:${two(seconds % 60)}`;
+    return `${Math.floor(seconds / 3600)}:${two((seconds / 60) % 60)}:${two(seconds % 60)}`;
+  }
+
+  const tick = (value) => (value == null ? "" : (value >= 10000 ? compact : precise).format(value));
+
+  function label(plot, text, x, y, align, name) {
+    const { ctx } = plot;
+    ctx.font = canvasFont();
+    ctx.textAlign = align;
+    ctx.textBaseline = "bottom";
+    ctx.fillStyle = colour(name);
+    ctx.fillText(text, x, y);
+  }
+
+  function dashed(plot, name, from, to) {
+    const { ctx } = plot;
+    ctx.beginPath();
+    ctx.setLineDash([4 * uPlot.pxRatio, 4 * uPlot.pxRatio]);
+    ctx.lineWidth = uPlot.pxRatio;
+    ctx.strokeStyle = colour(name);
+    ctx.moveTo(...from);
+    ctx.lineTo(...to);
+    ctx.stroke();
+  }
+
+  /* Under the lines: the time that is not measured, and where each stage begins. */
+  function drawSpans(plot, spans) {
+    const { ctx, bbox: box } = plot;
+    const place = (x) => Math.min(Math.max(plot.valToPos(x, "x", true), box.left), box.left + box.width);
+    ctx.save();
+    for (const span of spans) {
+      const [left, right] = [place(span.start), place(span.end ?? plot.scales.x.max)];
+      if (!(right > left)) continue;
+      if (span.shaded) {
+        ctx.fillStyle = "rgb(128 128 128 / .13)";
+        ctx.fillRect(left, box.top, right - left, box.height);
+      } else if (left > box.left) {
+        dashed(plot, "grey", [left, box.top], [left, box.top + box.height]);
+      }
+      ctx.font = canvasFont();
+      const spellings = [span.label, span.label.replace(" requests/s", "/s"), span.label.replace(/ \D+$/, "")];
+      const text = spellings.find((spelling) => ctx.measureText(spelling).width < right - left - 4);
+      if (text) label(plot, text, (left + right) / 2, box.top - 3 * uPlot.pxRatio, "center", "soft");
+    }
+    ctx.restore();
+  }
+
+  /* Over the lines: the SLO's bounds, and the names of single points. */
+  function drawMarks(plot, spec) {
+    const { ctx, bbox: box } = plot;
+    const [right, bottom, gap] = [box.left + box.width, box.top + box.height, 4 * uPlot.pxRatio];
+    const taken = [];
+    /* A label is left out where it would cover an earlier one. */
+    const name = (text, x, y, align, tone) => {
+      ctx.font = canvasFont();
+      const width = ctx.measureText(text).width;
+      const start = Math.max(box.left + gap, Math.min(x - width * align, right - width));
+      if (taken.some(([a, b, c]) => start < b + gap && a < start + width + gap && Math.abs(c - y) < 3 * gap)) return;
+      taken.push([start, start + width, y]);
+      label(plot, text, start, y, "left", tone);
+    };
+    ctx.save();
+    for (const bound of spec.bounds) {
+      const at = plot.valToPos(bound.value, bound.axis, true);
+      if (bound.axis === "y" && at >= box.top - 1 && at <= bottom) {
+        dashed(plot, bound.colour, [box.left, at], [right, at]);
+        name(bound.label, box.left, at - box.top < 4 * gap ? at + 4 * gap : at - gap / 2, 0, bound.colour);
+      } else if (bound.axis === "x" && at >= box.left && at <= right) {
+        dashed(plot, bound.colour, [at, box.top], [at, bottom]);
+        name(bound.label, at, box.top - gap / 2, 0.5, bound.colour);
+      }
+    }
+    for (const point of spec.points) {
+      const [x, y] = [plot.valToPos(point.x, "x", true), plot.valToPos(point.y, "y", true)];
+      if (x < box.left || x > right) continue;
+      ctx.beginPath();
+      ctx.arc(x, y, gap, 0, 2 * Math.PI);
+      ctx.fillStyle = colour(point.colour);
+      ctx.fill();
+      name(point.label, x - gap, y - gap, 1, point.colour);
+    }
+    ctx.restore();
+  }
+
+  /* From zero to above the data; the SLO is kept in view unless it would flatten the data. */
+  function yRange(spec, least, most) {
+    const near = spec.bounds.filter((bound) => bound.axis === "y" && bound.value <= 10 * most);
+    const top = Math.max(most ?? 0, ...near.map((bound) => bound.value));
+    if (spec.y_log) return uPlot.rangeLog(Math.min(least, ...near.map((bound) => bound.value)), top * 1.2, 10, false);
+    return [0, spec.y_max ?? (top > 0 ? top * 1.12 : 1)];
+  }
+
+  function line(series, spec) {
+    const stroke = () => colour(series.colour);
+    const unit = spec.unit === "%" ? "%" : "";
+    const options = {
+      label: series.label,
+      stroke,
+      width: 1.6,
+      value: (_, value) => (value == null ? "" : precise.format(value) + unit),
+      points: { show: false, size: 4, width: 0, fill: stroke },
+    };
+    if (series.style === "dots") {
+      return { ...options, paths: () => null, points: { show: true, size: 4, width: 0, fill: () => stroke() + "77" } };
+    }
+    if (series.style === "bars") {
+      return { ...options, width: 1, fill: () => stroke() + "55", paths: uPlot.paths.stepped({ align: 1 }) };
+    }
+    if (series.style === "curve") {
+      const paths = (plot, index) => {
+        const path = new Path2D();
+        for (const i of spec.path) {
+          path.lineTo(plot.valToPos(spec.x[i], "x", true), plot.valToPos(plot.data[index][i], "y", true));
+        }
+        return { stroke: path };
+      };
+      return { ...options, paths, points: { ...options.points, show: true, size: 5 } };
+    }
+    if (series.style === "area") options.fill = () => stroke() + "22";
+    // A value with no neighbour makes no line, so it gets a dot.
+    options.points.filter = (plot, index) => {
+      const ys = plot.data[index];
+      const lone = ys.flatMap((y, i) => (y != null && ys[i - 1] == null && ys[i + 1] == null ? [i] : []));
+      return lone.length ? lone : null;
+    };
+    return options;
+  }
+
+  function options(state, width) {
+    const { spec } = state;
+    const time = spec.x_kind === "time";
+    const axis = {
+      font: FONT,
+      stroke: () => colour("soft"),
+      grid: { stroke: () => colour("grid"), width: 1 },
+      ticks: { show: false },
+      values: (_, values) => values.map(tick),
+    };
+    const logFilter = (_, values) => {
+      const decades = Math.log10(values.at(-1) / values[0]);
+      const keep = decades > 3 ? /^1e/ : /^[125]e/;
+      return values.map((value) => (decades <= 1 || keep.test(value.toExponential(0)) ? value : null));
+    };
+    const x = { ...axis, size: 24, space: 64 };
+    if (time) Object.assign(x, { incrs: TIME_STEPS, values: (_, values) => values.map(clock) });
+    else Object.assign(x, { label: spec.x_label, labelFont: FONT, labelSize: 16 });
+    if (spec.x_kind === "log") x.filter = logFilter;
+    return {
+      width,
+      height: time ? HEIGHT : HEIGHT + 40,
+      padding: [20, 18, 0, 0],
+      scales: {
+        x: { time: false, distr: spec.x_kind === "log" ? 3 : 1, range: () => state.zoomed ?? state.spec.x_range },
+        y: { distr: spec.y_log ? 3 : 1, range: (_, least, most) => yRange(state.spec, least, most) },
+      },
+      axes: [x, { ...axis, size: 48, space: 30, ...(spec.y_log ? { filter: logFilter } : {}) }],
+      series: [
+        { label: " ", value: (_, value) => (value == null ? "" : time ? clock(value) : `at ${precise.format(value)}`) },
+        ...spec.series.map((series) => line(series, spec)),
+      ],
+      legend: { markers: { width: 0, fill: (_, index) => colour(spec.series[index - 1]?.colour) } },
+      cursor: {
+        y: false,
+        sync: time ? { key: "time" } : undefined,
+        drag: { setScale: false },
+        bind: { dblclick: () => () => zoom(state, null) },
+      },
+      hooks: {
+        drawAxes: [(plot) => drawSpans(plot, state.spec.spans)],
+        draw: [(plot) => drawMarks(plot, state.spec)],
+        setSelect: [
+          (plot) => {
+            const { left, width } = plot.select;
+            if (width > 4) zoom(state, [plot.posToVal(left, "x"), plot.posToVal(left + width, "x")]);
+            plot.setSelect({ width: 0, height: 0 }, false);
+          },
+        ],
+      },
+    };
+  }
+
+  /* Timelines zoom together. */
+  function zoom(source, range) {
+    for (const state of shown.values()) {
+      if (state !== source && (state.spec.x_kind !== "time" || source.spec.x_kind !== "time")) continue;
+      state.zoomed = range;
+      const [min, max] = range ?? state.spec.x_range;
+      state.plot.setScale("x", { min, max });
+    }
+  }
+
+  const columns = (spec) => [spec.x, ...spec.series.map((series) => series.values)];
+  const outline = (spec) => JSON.stringify([spec.title, spec.series.map((series) => series.label)]);
+
+  function build(figure, state) {
+    state.plot?.destroy();
+    const caption = element("figcaption", "", state.spec.title);
+    caption.append(element("span", "", state.spec.unit));
+    figure.replaceChildren(caption);
+    state.plot = new uPlot(options(state, caption.clientWidth), columns(state.spec), figure);
+  }
+
+  const resizing = new ResizeObserver((entries) => {
+    for (const { target, contentRect } of entries) {
+      const plot = shown.get(target)?.plot;
+      const width = Math.floor(contentRect.width);
+      if (plot && width !== plot.width) requestAnimationFrame(() => plot.setSize({ width, height: plot.height }));
+    }
+  });
+
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+    for (const [figure, state] of shown) build(figure, state);
+  });
+
+  /* Make `parent` show these charts, reusing the plots that are there. */
+  function draw(parent, specs) {
+    for (const figure of [...parent.children].slice(specs.length)) {
+      shown.get(figure).plot.destroy();
+      shown.delete(figure);
+      resizing.unobserve(figure);
+      figure.remove();
+    }
+    specs.forEach((spec, index) => {
+      const figure = parent.children[index] ?? parent.appendChild(element("figure", "chart"));
+      const state = shown.get(figure) ?? {};
+      const same = state.spec && outline(state.spec) === outline(spec);
+      state.spec = spec;
+      shown.set(figure, state);
+      if (same) {
+        state.plot.setData(columns(spec));
+      } else {
+        build(figure, state);
+        resizing.observe(figure);
+      }
+    });
+  }
+
+  for (const data of document.querySelectorAll(".charts + script")) {
+    draw(data.previousElementSibling, JSON.parse(data.textContent));
+  }
+  return { draw };
+})();

@@ -1,0 +1,121 @@
+"""What the live page shows: a bounded history of a run's recent figures, and its tiles and charts."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from llm_users.config import Config
+from llm_users.metrics.wording import LABELS, load_of_window, number, percent, plural
+from llm_users.reports import html_charts
+from llm_users.reports.html_charts import LATENCIES, PERCENTILES, SERVER_FIGURES, Chart, series, span
+from llm_users.reports.html_tables import Tile, attainment_tile
+from llm_users.run_info import RunInfo
+
+WINDOW = 10
+"""The seconds that each live figure looks back over."""
+BUSY = 0.9
+"""The share of a core from which a process of the tester is shown as too busy."""
+
+_POINTS = 360
+_SHORTEST_AXIS = 30
+
+Reading = dict[str, Any]
+"""`Tally.recent`, with `in_flight`, `cpu`, the server's figures, and `failures`: the totals by kind."""
+
+
+class History:
+    """Readings as columns. When they grow too many, every other one goes and the pace halves."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.columns: dict[tuple[str, ...], list[Any]] = {}
+        self._stride = 1
+        self._offered = 0
+
+    def add(self, elapsed: float, reading: Reading) -> None:
+        row = {(name,): reading[name] for name in ("output_tokens_per_s", "requests_per_s", "attainment")}
+        row |= {(name,): reading[name] for name in ("in_flight", "cpu", *SERVER_FIGURES)}
+        row |= {("failures", kind): count for kind, count in reading["failures"].items()}
+        row |= {(m, name): reading[m][name] for m in LATENCIES if reading[m] for name in PERCENTILES}
+        # The newest reading is always on show, but only every `stride`th one stays.
+        if self._offered and (self._offered - 1) % self._stride:
+            for column in (self.times, *self.columns.values()):
+                column.pop()
+        self._offered += 1
+        for key in row.keys() - self.columns.keys():
+            self.columns[key] = [None] * len(self.times)
+        self.times.append(round(elapsed, 1))
+        for key, column in self.columns.items():
+            column.append(row.get(key))
+        if len(self.times) > _POINTS:
+            self._stride *= 2
+            for column in (self.times, *self.columns.values()):
+                del column[1::2]
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = defaultdict(dict)
+        for (name, *part), column in self.columns.items():
+            figures[name] = figures[name] | {part[0]: column} if part else column
+        return figures
+
+    def per_second(self, totals: list[int | None]) -> list[float]:
+        """Rates from running totals, so that thinning the history loses no burst of failures."""
+        counts, times = [0, *(total or 0 for total in totals)], [0.0, *self.times]
+        return [
+            round(max(counts[i + 1] - counts[i], 0) / max(times[i + 1] - times[i], 0.1), 2)
+            for i in range(len(totals))
+        ]
+
+
+def _required(config: Config) -> float | None:
+    return config.slo.attainment if _bounds(config) or any(s.slo for s in config.workload.scenarios) else None
+
+
+def _bounds(config: Config) -> dict[str, float]:
+    return config.slo.model_dump(include=set(LATENCIES), exclude_none=True)
+
+
+def charts(history: History, config: Config, info: RunInfo) -> list[Chart]:
+    if not history.times:
+        return []
+    spans = [span(load_of_window(w), w.start - info.start, w.end and w.end - info.start) for w in info.stages]
+    if info.measured_from > info.start:
+        spans.append(span("warm-up", 0, info.measured_from - info.start, shaded=True))
+    axis = html_charts.TimeAxis(history.times, max(history.times[-1], _SHORTEST_AXIS), spans)
+    figures = history.figures()
+    figures["ok_per_s"] = figures["requests_per_s"]
+    failures = {kind: history.per_second(totals) for kind, totals in figures["failures"].items()}
+    cpu = series("busiest process", "grey", html_charts.percents(figures["cpu"]), "area")
+    return [
+        *html_charts.latency_timelines(figures, axis, _bounds(config)),
+        *html_charts.load_timelines(figures, axis, _required(config)),
+        *html_charts.failure_timeline(failures or {"none": [0] * len(history.times)}, axis),
+        *html_charts.server_view(figures, axis),
+        *html_charts.over_time("Tester CPU", "% of a core", axis, cpu, y_max=104),
+    ]
+
+
+def tiles(
+    reading: Reading, config: Config, counts: Mapping[str, int], health: Mapping[str, Any]
+) -> list[Tile]:
+    shown = []
+    for metric in ("ttft_ms", "tpot_ms") if config.target.streams else ("e2e_ms", "ms_per_output_token"):
+        stats = reading[metric] or {}
+        detail = f"p99 {number(stats.get('p99'))} ms"
+        shown.append(Tile(f"{LABELS[metric]}, median", number(stats.get("p50")), "ms", detail))
+    detail = f"{number(reading['requests_per_s'])} requests/s"
+    shown.append(Tile("Output", number(reading["output_tokens_per_s"]), "tokens/s", detail))
+    shown.append(
+        Tile("In flight", f"{reading['in_flight']:,}", "", f"{plural(counts['sent'], 'request')} ended")
+    )
+    if (required := _required(config)) is not None:
+        shown.append(attainment_tile(reading["attainment"], required))
+    detail = f"{counts['failed'] + counts['dropped']:,} in the whole run"
+    shown.append(
+        Tile("Failed", percent(reading["error_rate"]), "", detail, "bad" if reading["error_rate"] else "")
+    )
+    state, tone = ("busy", "warn") if reading["cpu"] >= BUSY else ("healthy", "good")
+    if not health["trusted"]:
+        state, tone = "too slow", "bad"
+    detail = f"CPU {reading['cpu']:.0%}, {health['touched']:,} touched"
+    return [*shown, Tile("Tester", state, "", detail, tone)]

@@ -1,0 +1,248 @@
+"""The tiles and tables of the HTML pages, as plain text for the templates to lay out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llm_users.metrics.wording import LABELS, number, percent, plural
+
+Group = dict[str, Any]
+"""The figures of a run, a stage, a scenario or a turn, as in summary.json."""
+
+FEW = "*"
+COMPARISON_TONES = {"worse": "bad", "better": "good", "same": "", "too little data": "warn"}
+
+_STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "max")
+_ROWS = (
+    *("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "ms_per_output_token", "ttft_est_ms", "tpot_est_ms"),
+    *("input_tokens", "output_tokens", "cached_tokens"),
+)
+_COUNTED_BY = {
+    "server": "by the server",
+    "tokenizer": "by the tokenizer",
+    "estimate": "by estimate",
+    "events": "as events",
+}
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    unit: str = ""
+    detail: str = ""
+    tone: str = ""
+
+
+class Interval(NamedTuple):
+    """A change and its interval, from -1 to 1 across the picture; `band` is the tolerance."""
+
+    value: float
+    low: float
+    high: float
+    band: float
+
+
+class Cell(NamedTuple):
+    text: str
+    small: str = ""
+    style: str = ""
+    interval: Interval | None = None
+
+
+class Table(NamedTuple):
+    head: list[Cell]
+    rows: list[list[Cell]]
+
+
+def _statistic(group: Group, metric: str, name: str) -> str:
+    stats = group["metrics"].get(metric)
+    few = stats and name in group["few_samples"].get(metric, ())
+    return number(stats[name] if stats else None) + (FEW if few else "")
+
+
+def _interval(group: Group, key: str, show: Callable[[float], str] = number) -> str:
+    interval = (group.get("intervals") or {}).get(key)
+    return f"{show(interval['low'])} to {show(interval['high'])}" if interval else ""
+
+
+def _latencies(members: Sequence[Group]) -> tuple[str, ...]:
+    """A server that does not stream has no TTFT or TPOT, and gets the nearest thing instead."""
+    if any(group["metrics"].get("ttft_ms") for group in members):
+        return "ttft_ms", "tpot_ms", "e2e_ms"
+    return "e2e_ms", "ms_per_output_token"
+
+
+def _failure_tone(group: Group) -> str:
+    if not group["error_rate"]:
+        return ""
+    return "bad" if group["error_rate"] > group["slo"]["max_error_rate"] else "warn"
+
+
+def attainment_tile(attainment: float | None, required: float, detail: str = "") -> Tile:
+    tone = "" if attainment is None else "good" if attainment >= required else "bad"
+    return Tile("Within the SLO", percent(attainment), "", f"needs {percent(required)}{detail}", tone)
+
+
+def headline_tiles(group: Group, search: dict[str, Any] | None = None) -> list[Tile]:
+    tiles = []
+    if search:
+        capacity = search["capacity"]
+        unit = "users" if capacity["over"] == "users" else "requests/s"
+        detail = "no load failed" if capacity["high"] is None else f"{number(capacity['high'])} did not pass"
+        tiles.append(Tile("Capacity", number(capacity["value"]), unit, detail))
+    for metric in _latencies([group])[:2]:
+        if group["metrics"].get(metric):
+            p50, p99 = (_statistic(group, metric, name) for name in ("p50", "p99"))
+            tiles.append(Tile(f"{LABELS[metric]}, median", p50, "ms", f"p99 {p99} ms"))
+    throughput, slo, requests = group["throughput"], group["slo"], group["requests"]
+    detail = f"{number(throughput['requests_per_s'])} requests/s"
+    tiles.append(Tile("Output", number(throughput["output_tokens_per_s"]), "tokens/s", detail))
+    if slo["required_attainment"] is not None:
+        tiles.append(attainment_tile(slo["attainment"], slo["required_attainment"]))
+    due = plural(requests["sent"] + requests["dropped"], "request")
+    detail = f"{requests['failed'] + requests['dropped']:,} of {due}"
+    tiles.append(Tile("Failed", percent(group["error_rate"]), "", detail, _failure_tone(group)))
+    if (cost := group.get("cost")) and cost["per_million_output_tokens"] is not None:
+        price = number(cost["per_million_output_tokens"])
+        tiles.append(Tile("Cost", price, "", "for a million output tokens"))
+    return tiles
+
+
+def figures(group: Group) -> list[Table]:
+    """The headline tables: a row for each metric that was measured, then the rates."""
+    bounds, streamed = group["slo"]["bounds"], group["metrics"].get("ttft_ms")
+    rows = []
+    for metric in _ROWS:
+        if not (stats := group["metrics"].get(metric)) or (streamed and metric == "ms_per_output_token"):
+            continue
+        row = [Cell(LABELS[metric] + ("" if metric.endswith("tokens") else " (ms)"))]
+        row += [
+            Cell(_statistic(group, metric, name), _interval(group, f"{metric}.{name}"))
+            for name in _STATISTICS
+        ]
+        row.append(Cell(f"{stats['count']:,}"))
+        if metric in bounds:
+            row.append(Cell(number(bounds[metric]), f"{group['slo']['misses'][metric]:,} over"))
+        elif bounds:
+            row.append(Cell(""))
+        rows.append(row)
+    head = ["", *_STATISTICS, "samples", *(["SLO"] if bounds else [])]
+
+    throughput, requests, slo = group["throughput"], group["requests"], group["slo"]
+    totals = {name: Cell(f"{requests[name]:,}") for name in ("sent", "ok", "failed", "cut_off")}
+    totals |= {name: Cell(f"{requests[name]:,}") for name in ("dropped", "warmup") if requests[name]}
+    totals |= {
+        name.replace("_per_s", "/s"): Cell(number(value), _interval(group, name))
+        for name, value in throughput.items()
+    }
+    if slo["required_attainment"] is not None:
+        totals["attainment"] = Cell(percent(slo["attainment"]), _interval(group, "attainment", percent))
+        totals["goodput/s"] = Cell(number(slo["goodput_per_s"]))
+    return [
+        Table([Cell(text) for text in head], rows),
+        Table([Cell(name.replace("_", " ")) for name in totals], [list(totals.values())]),
+    ]
+
+
+def passed(group: Group) -> bool | None:
+    """Whether a search's step passed or any other group met its conditions."""
+    result: bool | None = group.get("passed", group["slo"]["met"])
+    return result
+
+
+def _result(group: Group) -> Cell:
+    if not group.get("generator", {}).get("trusted", True):
+        return Cell("not trusted", "the tester was the limit", "warn prose")
+    if passed(group) is None:
+        return Cell("-", style="prose")
+    if passed(group):
+        return Cell("met", style="good prose")
+    return Cell("missed", group.get("reason") or "; ".join(group["slo"]["reasons"]), "bad prose")
+
+
+def groups(title: str, named: Sequence[tuple[str, Group]]) -> Table:
+    """A row for each stage, scenario or turn."""
+    members = [group for _, group in named]
+    shown = [(metric, name) for metric in _latencies(members) for name in ("p50", "p99")]
+    judged = any(group["slo"]["required_attainment"] is not None for group in members)
+    head = [Cell(title), Cell("sent"), Cell("failed"), Cell("requests/s"), Cell("output", "tokens/s")]
+    head += [Cell(LABELS[metric], f"{name}, ms") for metric, name in shown]
+    head += [Cell("within", "the SLO"), Cell("result", style="prose")] if judged else []
+    rows = []
+    for label, group in named:
+        row = [
+            Cell(label),
+            Cell(f"{group['requests']['sent']:,}"),
+            Cell(percent(group["error_rate"]), style=_failure_tone(group)),
+            Cell(number(group["throughput"]["requests_per_s"])),
+            Cell(number(group["throughput"]["output_tokens_per_s"])),
+            *(Cell(_statistic(group, metric, name)) for metric, name in shown),
+        ]
+        rows.append([*row, Cell(percent(group["slo"]["attainment"])), _result(group)] if judged else row)
+    return Table(head, rows)
+
+
+def failures(errors: dict[str, Any], requests: dict[str, int]) -> Table:
+    ended = max(requests["ok"] + requests["failed"] + requests["dropped"], 1)
+    head = [Cell("Kind"), Cell("requests"), Cell("share"), Cell("example", style="prose")]
+    rows = [
+        [
+            Cell(name),
+            Cell(f"{error['count']:,}"),
+            Cell(percent(error["count"] / ended)),
+            Cell(error["example"] or "", style="prose"),
+        ]
+        for name, error in errors.items()
+    ]
+    return Table(head, rows)
+
+
+def tester(summary: dict[str, Any]) -> Table:
+    """How far the tester itself can have moved the figures."""
+    health = summary["generator"]
+    counted = ", ".join(_COUNTED_BY.get(way, way) for way in summary["tokens"]["counted_by"])
+    cells = {
+        "Figures": Cell("trusted", style="good") if health["trusted"] else Cell("not trusted", style="bad"),
+        "processes": Cell(number(health["processes"])),
+        "CPU, mean": Cell(percent(health["cpu_mean"])),
+        "CPU, peak": Cell(percent(health["cpu_max"])),
+        "send lag p99, ms": Cell(number(health["send_lag_p99_ms"])),
+        "touched by lateness": Cell(plural(health["touched"], "request")),
+        "token times": Cell(f"{health['clock']} clock"),
+        "tokens counted": Cell(counted or "-"),
+    }
+    return Table([Cell(name) for name in cells], [list(cells.values())])
+
+
+def _signed(figure: dict[str, Any], key: str) -> str:
+    if figure[key] is None:
+        return "-"
+    return f"{figure[key] * 100:+.1f}%" if figure["relative"] else f"{figure[key] * 100:+.2f} points"
+
+
+def changes(comparison: dict[str, Any]) -> Table:
+    """A row for each figure compared. The pictures of relative changes share one scale."""
+    tolerance, compared = comparison["tolerance"], comparison["figures"]
+    drawn = [f for f in compared if f["relative"] and None not in (f["change"], f["low"], f["high"])]
+    reach = max([3 * tolerance, 0.01, *(min(abs(f[end]), 1) for f in drawn for end in ("low", "high"))])
+    rows = []
+    for figure in compared:
+        show, unit = (percent, "") if figure["unit"] == "share" else (number, f" ({figure['unit']})")
+        tone = COMPARISON_TONES[figure["verdict"]]
+        picture = None
+        if figure in drawn:
+            value, low, high = (max(-1, min(1, figure[key] / reach)) for key in ("change", "low", "high"))
+            picture = Interval(value, low, high, tolerance / reach)
+        known = figure["low"] is not None and figure["high"] is not None
+        rows.append(
+            [
+                Cell(figure["label"] + unit, figure["stage"] or ""),
+                Cell(show(figure["base"])),
+                Cell(show(figure["new"])),
+                Cell(_signed(figure, "change"), style=tone),
+                Cell(f"{_signed(figure, 'low')} to {_signed(figure, 'high')}" if known else "-"),
+                Cell("", style=tone, interval=picture),
+                Cell(figure["verdict"], style=tone),
+            ]
+        )
+    head = ("Figure", "base", "new", "change", "interval", "", "verdict")
+    return Table([Cell(text) for text in head], rows)
