@@ -1,0 +1,100 @@
+"""The kernel's receive times on the monotonic clock, and the times when this process was not looking."""
+
+import _socket
+import struct
+import sys
+import time
+from functools import cache
+from typing import Any
+
+import gevent
+from gevent.monkey import get_original
+
+_SO_TIMESTAMPNS = 35
+TIMESPEC = struct.Struct("ll")
+
+_BEAT = 0.003
+_PAUSE = _BEAT + 0.002
+_TIMER_ROUNDING = 0.0006
+_block = get_original("time", "sleep")
+
+
+def ask_for_timestamps(sock: _socket.socket) -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        sock.setsockopt(_socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def kernel_timestamps() -> _socket.socket | None:
+    """A socket that keeps stamping switched on, which takes Linux a moment. None if there is none."""
+    sock = _socket.socket()
+    if ask_for_timestamps(sock):
+        return sock
+    sock.close()
+    return None
+
+
+def wall_offset() -> float:
+    """Unix time minus monotonic time."""
+    while True:
+        before, wall, after = time.monotonic(), time.time(), time.monotonic()
+        if after - before < 0.0002:
+            return wall - (before + after) / 2
+
+
+def sleep_until(due: float) -> None:
+    """The loop's timers round up to a millisecond, so aim early and block for the remainder."""
+    while (wait := due - time.monotonic()) > _TIMER_ROUNDING:
+        gevent.sleep(wait - _TIMER_ROUNDING)
+    if wait > 0:
+        _block(wait)
+
+
+class Pulse:
+    """A timer that beats while requests are open. A missed beat shows that the loop was held up.
+
+    Timing the loop's own work would not do: a process can be frozen inside the poll.
+    """
+
+    __slots__ = ("_before", "_last", "_timer", "_users", "offset", "since")
+
+    def __init__(self) -> None:
+        self.offset = wall_offset()
+        self.since = self._last = self._before = time.monotonic()
+        """Whatever is read now came after this time, or the loop would have read it already."""
+        self._timer: Any = None
+        self._users = 0
+
+    def __enter__(self) -> None:
+        self._users += 1
+        if self._users == 1:
+            loop = gevent.get_hub().loop
+            self.offset = wall_offset()
+            self.since = self._last = self._before = time.monotonic()
+            self._timer = loop.timer(_BEAT, _BEAT, ref=False, priority=loop.MAXPRI)
+            self._timer.start(self._beat, update=True)
+
+    def __exit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._timer.close()
+
+    def _beat(self) -> None:
+        now = time.monotonic()
+        gap, earlier_gap = now - self._last, self._last - self._before
+        if earlier_gap > _PAUSE and earlier_gap > 2 * gap:
+            # A poll that was interrupted returns nothing, so the backlog is read one turn later.
+            self.since = self._before
+        else:
+            self.since = self._last if gap > _PAUSE else now
+        self._before, self._last = self._last, now
+        if abs(time.time() - now - self.offset) > 0.00005:
+            self.offset = wall_offset()
+
+
+PULSE = Pulse()

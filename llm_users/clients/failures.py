@@ -1,0 +1,99 @@
+"""The short, stable names of what can go wrong with a request, and the server's own words for it.
+
+Besides the names below there are `http_NNN` and `grpc_<code name>`.
+"""
+
+import errno
+import json
+from typing import Any
+
+CONNECT_FAILED = "connect_failed"
+PROXY_ERROR = "proxy_error"
+TLS_ERROR = "tls_error"
+CONNECTION_RESET = "connection_reset"
+TIMEOUT = "timeout"
+STALLED = "stalled"
+STREAM_CUT = "stream_cut"
+EMPTY_REPLY = "empty_reply"
+BAD_REPLY = "bad_reply"
+TOO_LARGE = "too_large"
+
+# Errors that a server reports under a success status.
+SERVER_ERROR = "server_error"
+OVERLOADED = "overloaded"
+INVALID_REQUEST = "invalid_request"
+UNKNOWN_MODEL = "unknown_model"
+
+# The client hung up: the status of these is `cut_off`.
+CUT_OFF = "cut_off"
+ABANDONED = "abandoned"
+
+OUT_OF_FILES = "tester_out_of_files"
+OUT_OF_PORTS = "tester_out_of_ports"
+TESTER_BUG = "tester_bug"
+
+_REFUSALS = frozenset(
+    {"http_401", "http_403", "http_404", UNKNOWN_MODEL}
+    | {"grpc_unauthenticated", "grpc_permission_denied", "grpc_not_found"}
+)
+_WORDS_BYTES = 64 * 1024
+
+
+class Failure(Exception):
+    """Ends one request. It becomes the record's `error` and `message`."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+        self.message = message
+
+
+def is_refusal(error: str | None) -> bool:
+    """Whether the server refused the key, the URL or the model, so that more load is pointless."""
+    return error is not None and error.lower() in _REFUSALS
+
+
+def os_failure(error: OSError, name: str, doing: str) -> Failure:
+    """A failure called `name`, unless it was this machine that ran out of something."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return Failure(OUT_OF_FILES, "The tester ran out of open files. Raise `ulimit -n`, or add workers.")
+    if error.errno in (errno.EADDRNOTAVAIL, errno.EADDRINUSE):
+        return Failure(
+            OUT_OF_PORTS,
+            "The tester ran out of local ports. Widen net.ipv4.ip_local_port_range, or add machines.",
+        )
+    return Failure(name, f"{doing}: {error.strerror or error}")
+
+
+def reported(error: Any, kind: Any = None) -> Failure:
+    """The failure for an error, a string or an object, that came under a success status."""
+    words = _words(error)
+    if isinstance(error, dict):
+        kind = kind or error.get("type")
+    # TGI's OpenAI routes give every error the code 422, so the words decide.
+    clues = f"{kind} {words[:200]}".lower()
+    if "overloaded" in clues or "rate_limit" in clues:
+        return Failure(OVERLOADED, words)
+    if any(clue in clues for clue in ("validation", "invalid_request", "badrequest")):
+        return Failure(INVALID_REQUEST, words)
+    return Failure(SERVER_ERROR, words)
+
+
+def error_words(body: bytes) -> str:
+    """The reason in an error's body: JSON of any known shape, an SSE event, or plain text."""
+    text = body[:_WORDS_BYTES].decode(errors="replace").strip()
+    if not text.startswith(("{", "[", "data:")):
+        return text
+    try:
+        return _words(json.JSONDecoder().raw_decode(text.removeprefix("data:").lstrip())[0])
+    except (ValueError, RecursionError):
+        return text
+
+
+def _words(error: Any) -> str:
+    while isinstance(error, dict):
+        inner = error.get("message") or error.get("error") or error.get("detail")
+        if not inner:
+            break
+        error = inner
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False, default=str)

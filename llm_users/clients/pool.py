@@ -1,0 +1,146 @@
+"""The fast transport: a keep-alive connection for each open request, and no limit on them."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import gevent
+
+from llm_users.clients import failures
+from llm_users.clients.clock import PULSE, sleep_until
+from llm_users.clients.connection import Connection, Session
+from llm_users.clients.dial import Dialer
+from llm_users.clients.failures import Failure
+from llm_users.clients.reply import Reply
+from llm_users.clients.route import Route
+from llm_users.request import Request
+
+_IDLE = 0.1
+"""No server times a connection out sooner than this."""
+_AT_ONCE = 0.1
+_SPARE_CHECK = 0.05
+_SPARE_PATIENCE = 10.0
+_SPARES_AT_A_TIME = 16
+
+
+class Pool:
+    """`encode(request, reply)` does all the work that can be done early, and its result goes to the
+    `start` of a session that `open_session(connection)` made."""
+
+    def __init__(
+        self,
+        route: Route,
+        open_session: Callable[[Connection], Session],
+        encode: Callable[[Request, Reply], Any],
+    ) -> None:
+        self._dialer = Dialer(route)
+        self._open_session, self._encode = open_session, encode
+        self._idle: dict[Connection, None] = {}
+        self._reuse_works = False
+        self._spare = 0
+        self._keeper: Any = None
+        self._closed = False
+
+    def run(self, request: Request, reply: Reply) -> None:
+        call = self._encode(request, reply)
+        with PULSE:
+            connection = self._ready(reply)
+            if self._exchange(connection, call, reply):
+                reply.again()
+                self._exchange(self._ready(reply, fresh=True), call, reply)
+
+    def keep_spare(self, count: int) -> None:
+        self._spare = count
+        if count and not self._keeper:
+            self._keeper = gevent.spawn(self._keep)
+
+    def close(self) -> None:
+        self._closed, self._spare = True, 0
+        if self._keeper:
+            self._keeper.kill(block=False)
+        for connection in list(self._idle):
+            connection.close()
+
+    def _ready(self, reply: Reply, fresh: bool = False) -> Connection:
+        """A connection that was open a moment ago, once the request is due."""
+        while True:
+            if self._idle and not fresh:
+                connection = self._idle.popitem()[0]
+            else:
+                deadline, failure = reply.deadline()
+                connection = self._open(deadline - monotonic(), failure)
+                reply.connect, reply.now = connection.setup, monotonic()
+            if reply.due is not None and reply.due > monotonic():
+                try:
+                    sleep_until(reply.due)
+                except BaseException:
+                    self._put_back(connection)
+                    raise
+            elif connection.idle_since is None:
+                return connection
+            if not connection.closed:
+                connection.read()
+            if not connection.closed:
+                return connection
+
+    def _open(self, patience: float, failure: Failure) -> Connection:
+        began = monotonic()
+        gevent.get_hub().loop.update_now()
+        with gevent.Timeout(min(max(patience, 0.001), 86400), failure):
+            sock, tls = self._dialer.dial()
+        connection = Connection(sock, tls, self._open_session, self._forget)
+        connection.setup = monotonic() - began
+        return connection
+
+    def _forget(self, connection: Connection) -> None:
+        self._idle.pop(connection, None)
+
+    def _exchange(self, connection: Connection, call: Any, reply: Reply) -> bool:
+        """Carry one request. True if it met a connection that the server had closed as idle."""
+        reusable = False
+        try:
+            connection.start(call, reply)
+            reply.wait()
+            if connection.closed and not reply.received:
+                return self._was_stale(connection, reply)
+            self._reuse_works |= connection.idle_since is not None
+            reusable = not connection.closed and connection.session.release() and not connection.writing
+            return False
+        finally:
+            connection.reply = None
+            if reusable:
+                self._put_back(connection)
+            else:
+                connection.close()
+
+    def _was_stale(self, connection: Connection, reply: Reply) -> bool:
+        """Only a request that the server cannot have worked on may be sent again."""
+        if connection.idle_since is None or reply.sent is None or reply.failure is None:
+            return False
+        if reply.failure.name != failures.CONNECTION_RESET:
+            return False
+        if connection.unread:
+            return True
+        at_once = min(reply.ended, max(PULSE.since, reply.sent)) - reply.sent < _AT_ONCE + connection.setup
+        return at_once and (reply.sent - connection.idle_since > _IDLE or not self._reuse_works)
+
+    def _put_back(self, connection: Connection) -> None:
+        if self._closed:
+            connection.close()
+        elif not connection.closed:
+            connection.idle_since = monotonic()
+            self._idle[connection] = None
+
+    def _keep(self) -> None:
+        while self._spare:
+            missing = min(self._spare - len(self._idle), _SPARES_AT_A_TIME)
+            opening = [gevent.spawn(self._open_spare) for _ in range(missing)]
+            gevent.joinall(opening)
+            gevent.sleep(_SPARE_CHECK if all(each.value for each in opening) else 1)
+
+    def _open_spare(self) -> bool:
+        try:
+            self._put_back(self._open(_SPARE_PATIENCE, Failure(failures.TIMEOUT, "")))
+        except Failure:
+            return False  # A request will meet the same fault, and report it.
+        return True
