@@ -1,0 +1,69 @@
+"""How messages are put to an API, and what that adds to their length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llm_users.config import Config
+from llm_users.errors import InputError
+from llm_users.workload.template import Messages
+from llm_users.workload.tokenizer import Tokenizer
+
+SEPARATOR = "\n\n"
+
+_GUESS_PER_MESSAGE = 8
+"""The tokens around a message in a template that we do not have; common ones take 4 to 6."""
+_SLACK = 2
+"""A message's first and last words may be split otherwise once there is text around them."""
+
+
+def message(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def text_of(said: Mapping[str, Any]) -> str:
+    """A message's text, whether its content is a string, a list of parts or nothing."""
+    content = said.get("content")
+    if isinstance(content, list):
+        return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
+    return content if isinstance(content, str) else ""
+
+
+class Layout:
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.chat = config.target.api == "openai-chat"
+        """The API takes messages, and the server applies the template."""
+        self.templated = config.workload.chat_template and not self.chat and tokenizer.template is not None
+        """We apply the template."""
+
+    def text(self, messages: Messages) -> str:
+        """The prompt for a raw-prompt API."""
+        if self.templated:
+            return self._tokenizer.chat_prompt(messages)
+        parts: list[str] = []
+        for said in messages:
+            if text := text_of(said):
+                # A reply that carries on from its prompt stays joined to it, as in the server's cache.
+                continues = said.get("role") == "assistant" and text[0].isspace()
+                parts += [text] if continues or not parts else [SEPARATOR, text]
+        return "".join(parts)
+
+    def overhead(self, system: str | None) -> tuple[int, int]:
+        """Tokens that the server sees beyond the turns' text: in a first request, and in each later one."""
+        opening = [] if system is None else [message("system", system)]
+        word = self._tokenizer.lexicon.openers[0]
+        one = [*opening, message("user", word)]
+        first = self._seen(one)
+        further = self._seen([*one, message("assistant", word), message("user", word)]) - first - 2
+        wrapped = self.chat or self.templated or system
+        return first - 1 + (_SLACK if wrapped else 0), further + 2 * _SLACK
+
+    def _seen(self, messages: Messages) -> int:
+        tokenizer = self._tokenizer
+        if not self.chat:
+            return tokenizer.count(self.text(messages)) + tokenizer.special_tokens
+        try:
+            return tokenizer.count(tokenizer.chat_prompt(messages)) + tokenizer.special_tokens
+        except InputError:  # The server has a template of its own.
+            contents = sum(tokenizer.count(text_of(said)) for said in messages)
+            return contents + _GUESS_PER_MESSAGE * (len(messages) + 1)

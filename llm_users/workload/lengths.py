@@ -1,0 +1,64 @@
+"""Draws lengths from the config's distributions."""
+
+import math
+import random
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from statistics import NormalDist
+from typing import TypeVar
+
+from llm_users.config import Choice, Empirical, Length, Lognormal, Normal, Uniform
+from llm_users.config.lengths import longest
+
+T = TypeVar("T")
+
+
+def weighted(items: Sequence[T], weights: Sequence[float], rng: random.Random) -> Callable[[], T]:
+    edges = list(accumulate(weights))
+    return lambda: items[bisect(edges, rng.random() * edges[-1], 0, len(edges) - 1)]
+
+
+def sampler(length: Length, rng: random.Random) -> Callable[[], int]:
+    """A function that draws one length a call."""
+    match length:
+        case int():
+            return lambda: length
+        case Uniform():
+            return lambda: rng.randint(length.min, length.max)
+        case Choice():
+            return weighted(length.values, length.weights or [1] * len(length.values), rng)
+        case Empirical():
+            bars = [(bar.min, bar.max) for bar in length.histogram]
+            draw_bar = weighted(bars, [bar.weight for bar in length.histogram], rng)
+            return lambda: rng.randint(*draw_bar())
+    quantile = _quantile_function(length)
+    return lambda: quantile(rng.random())
+
+
+def longest_but(length: Length, share: float) -> int:
+    """The longest draw, leaving out that share of a bell curve's tail. Lengths written out all count."""
+    match length:
+        case Normal() | Lognormal():
+            return _quantile_function(length)(1 - share)
+        case Choice() if length.weights:
+            return max(value for value, weight in zip(length.values, length.weights, strict=True) if weight)
+        case Empirical():
+            return max(bar.max for bar in length.histogram if bar.weight)
+    return longest(length)
+
+
+def _quantile_function(length: Normal | Lognormal) -> Callable[[float], int]:
+    """Of the curve cut off at its bounds: the same as drawing again, at one draw however tight they are."""
+    low, high = length.min, longest(length)
+    if length.stddev < 1e-6 * length.mean:
+        return lambda share: round(length.mean)
+    scale: Callable[[float], float] = float
+    unscale: Callable[[float], float] = float
+    curve = NormalDist(length.mean, length.stddev)
+    if isinstance(length, Lognormal):
+        variance = math.log1p((length.stddev / length.mean) ** 2)
+        curve = NormalDist(math.log(length.mean) - variance / 2, math.sqrt(variance))
+        scale, unscale = math.log, math.exp
+    first, last = max(curve.cdf(scale(low - 0.5)), 1e-15), min(curve.cdf(scale(high + 0.5)), 1 - 1e-15)
+    return lambda share: min(max(round(unscale(curve.inv_cdf(first + share * (last - first)))), low), high)

@@ -1,0 +1,114 @@
+"""Counts tokens, and travels from the master to the workers."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from llm_users.errors import InputError
+from llm_users.workload.template import ChatTemplate, Messages
+from llm_users.workload.words import Lexicon, find_lexicon, whitespace_lexicon
+
+WORDS = "words"
+"""The name of the stand-in that takes each whitespace word for a token."""
+
+_LONG_TEXT = 2000
+"""Characters from which it is worth letting other threads run, and then waiting for the GIL."""
+
+
+class _Packed(msgspec.Struct):
+    name: str
+    definition: bytes | None
+    template: ChatTemplate | None
+    lexicon: Lexicon
+
+
+class Tokenizer:
+    """A model's tokenizer, given as the content of a tokenizer.json; without one, `words`."""
+
+    def __init__(
+        self,
+        name: str = WORDS,
+        definition: bytes | None = None,
+        template: ChatTemplate | None = None,
+        lexicon: Lexicon | None = None,
+    ) -> None:
+        self.name = name
+        self.exact = definition is not None
+        self.template = template
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._definition = definition
+        self._packed: bytes | None = None
+        self._backend = None if definition is None else _open(definition)
+        self.special_tokens = 0
+        """How many tokens a server adds around a raw prompt."""
+        self._added_start = ""
+        if self._backend is None:
+            self.lexicon = whitespace_lexicon()
+            return
+        self.lexicon = lexicon or find_lexicon(self._backend, name)
+        marked = self._backend.encode(self.lexicon.openers[0])
+        self.special_tokens = len(marked) - 1
+        if marked.special_tokens_mask[0]:
+            self._added_start = marked.tokens[0]
+
+    def count(self, text: str) -> int:
+        """The length of `text`, with no special token added. Safe in any thread."""
+        if self._backend is None or len(text) >= _LONG_TEXT:
+            return self.count_all([text])[0]
+        return len(self._backend.encode(_encodable(text), add_special_tokens=False))
+
+    def count_all(self, texts: Sequence[str]) -> list[int]:
+        """The length of each text, found without holding the GIL."""
+        if self._backend is None:
+            return [len(text.split()) for text in texts]
+        encodable = [_encodable(text) for text in texts]
+        return [len(each) for each in self._backend.encode_batch_fast(encodable, add_special_tokens=False)]
+
+    def chat(self, messages: Messages) -> str:
+        """What transformers' `apply_chat_template` gives, with the generation prompt."""
+        if self.template is None:
+            raise InputError(
+                f"tokenizer {self.name} has no chat template. Name a chat model's in `tokenizer`."
+            )
+        return self.template.render(messages)
+
+    def chat_prompt(self, messages: Messages) -> str:
+        """`chat` for a raw-prompt API. The server will add the start token, and two confuse a model."""
+        return self.chat(messages).removeprefix(self._added_start)
+
+    def pack(self) -> bytes:
+        if self._packed is None:
+            parts = _Packed(self.name, self._definition, self.template, self.lexicon)
+            self._packed = zlib.compress(msgspec.msgpack.encode(parts), 1)
+        return self._packed
+
+
+@lru_cache(maxsize=1)
+def unpack_tokenizer(packed: bytes) -> Tokenizer:
+    """The master's tokenizer, on a worker. Needs no file and no hub."""
+    parts = msgspec.msgpack.decode(zlib.decompress(packed), type=_Packed)
+    return Tokenizer(parts.name, parts.definition, parts.template, parts.lexicon)
+
+
+def _open(definition: bytes) -> Any:
+    # Its own threads would take cores from the load, and it complains of them after a fork.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_buffer(definition)
+    # Saved with the tokenizer for training, and each would falsify a count.
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
+
+
+def _encodable(text: str) -> str:
+    """JSON can hold half a surrogate pair, which the tokenizer refuses."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
