@@ -1,0 +1,97 @@
+"""What the readers share: opening a file, and accounting for each record that is not used as it stands."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llm_users.decoding import TextFile
+from llm_users.errors import InputError
+from llm_users.text import one_line
+
+T = TypeVar("T")
+
+Entry = tuple[int, int, Any]
+"""A record before it is parsed: its place among the records, its first line, and its content."""
+
+Fields = dict[str, Any]
+"""A record's values, by `field_name`."""
+
+CHECKED_RECORDS = 5000
+"""A bad record among the first is an error, before any load. A later one must not end a long run."""
+
+
+class BadRecord(Exception):
+    """A record that is wrong. The message gives the cause and the fix."""
+
+
+class Ambiguous(BadRecord):
+    """A doubt about how the whole file is spelt, which skipping a record would not settle."""
+
+
+class Unusable(Exception):
+    """A well-formed record that holds no request. The message completes "skipped 3 records ..."."""
+
+
+def shown(value: Any) -> str:
+    return f"`{one_line(str(value), 40)}`"
+
+
+@lru_cache(maxsize=1024)
+def field_name(written: str) -> str:
+    """A column's or a key's name without letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", written[:100].casefold().replace("μ", "u"))
+
+
+def to_fields(record: dict[str, Any]) -> Fields:
+    return dict(zip(map(field_name, record), record.values(), strict=True))
+
+
+class Reader:
+    format: str
+
+    def __init__(self, path: str | Path) -> None:
+        self._file = TextFile(path)
+        self.path = self._file.path
+        self._notes: list[str] = []
+        self._counts: dict[str, tuple[int, int, str]] = {}
+        try:
+            is_stream = self.path.is_fifo() or self.path.is_char_device()
+        except OSError:
+            is_stream = False  # Reading it will say why.
+        if is_stream:
+            raise InputError(f"{path} is a pipe or a device, and cannot be read twice; save it to a file")
+
+    @property
+    def warnings(self) -> list[str]:
+        """What has been skipped or put right in the part of the file that was read so far."""
+        counted = [
+            f"{self.path.name}: {what.replace('#', f'{count:,} record' + 's' * (count > 1))} "
+            f"({'the first at ' * (count > 1)}{first})."
+            for what, (count, _, first) in self._counts.items()
+        ]
+        return [*self._file.warnings, *(f"{self.path.name}: {note}." for note in self._notes), *counted]
+
+    def _count(self, what: str, entry: Entry, detail: str = "") -> None:
+        """Count a record once, however often the file is read. `what` has a # for "3 records"."""
+        place, line, _ = entry
+        count, last, first = self._counts.get(what, (0, -1, f"line {line}{detail}"))
+        if place > last:
+            self._counts[what] = (count + 1, place, first)
+
+    def _error(self, line: int, cause: object) -> InputError:
+        return InputError(f"{self.path}, line {line}: {cause}")
+
+    def _parse_all(self, entries: Iterable[Entry], parse: Callable[[Entry], T]) -> Iterator[T]:
+        for entry in entries:
+            try:
+                parsed = parse(entry)
+            except Unusable as why:
+                self._count(f"skipped # {why}", entry)
+            except BadRecord as cause:
+                if entry[0] < CHECKED_RECORDS or isinstance(cause, Ambiguous):
+                    raise self._error(entry[1], cause) from None
+                self._count("skipped # that could not be read", entry, f": {cause}")
+            else:
+                yield parsed

@@ -1,0 +1,58 @@
+"""The trace formats, told apart by the names of their columns or keys."""
+
+import re
+from dataclasses import dataclass
+
+from llm_users.workload.files.reader import field_name
+
+_TIME = re.compile(
+    r"(?:timestamp|time|datetime|start|starttime|arrival|arrivaltime|arrivedat)(?:utc)?"
+    r"(?:in)?(?:(?P<s>s|secs?|seconds)|(?P<ms>ms|millis|milliseconds)|(?P<us>us|microseconds)|(?P<ns>ns))?"
+)
+
+
+@dataclass(frozen=True)
+class TraceFormat:
+    name: str
+    inputs: tuple[str, ...]
+    """The names of the prompt's length. The first that has a value is used."""
+    outputs: tuple[str, ...]
+    unit: str | None = None
+    """The unit of times that are numbers, where the format has one."""
+    sorted_rows: int = 5000
+    """How far a row may be from its place in time order."""
+
+
+# A line of requests.jsonl is written when its request ends, so a slow one comes far behind its place.
+OWN = TraceFormat(
+    "requests.jsonl", ("prompttokens", "inputtokens"), ("requestedtokens", "outputtokens"), "s", 100_000
+)
+_FORMATS = (
+    TraceFormat("azure", ("contexttokens",), ("generatedtokens",)),
+    TraceFormat("burstgpt", ("requesttokens",), ("responsetokens",), "s"),
+    TraceFormat("mooncake", ("inputlength",), ("outputlength",), "ms"),
+    TraceFormat("plain", ("inputtokens", "prompttokens"), ("outputtokens", "completiontokens")),
+)
+EXPECTED = (
+    "a trace needs TIMESTAMP, ContextTokens and GeneratedTokens (Azure); Timestamp, Request tokens and "
+    "Response tokens (BurstGPT); timestamp, input_length and output_length (Mooncake); "
+    "or timestamp_s, input_tokens and output_tokens"
+)
+
+
+def time_columns(names: list[str]) -> list[str]:
+    return [name for name in names if _TIME.fullmatch(name)]
+
+
+def stated_unit(name: str) -> str | None:
+    match = _TIME.fullmatch(field_name(name))
+    return match.lastgroup if match else None
+
+
+def detect(names: list[str]) -> TraceFormat | None:
+    if not time_columns(names):
+        return None
+    for known in (OWN, *_FORMATS) if "status" in names and "start" in names else _FORMATS:
+        if not set(names).isdisjoint(known.inputs) and not set(names).isdisjoint(known.outputs):
+            return known
+    return None

@@ -1,0 +1,191 @@
+"""Traces: recorded arrival times and lengths, in time order."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llm_users.config import Window
+from llm_users.errors import InputError
+from llm_users.request import DEFAULT_SCENARIO
+from llm_users.text import one_line
+from llm_users.workload.files.numbers import Numbers
+from llm_users.workload.files.reader import (
+    CHECKED_RECORDS,
+    BadRecord,
+    Entry,
+    Fields,
+    Reader,
+    Unusable,
+    field_name,
+    shown,
+)
+from llm_users.workload.files.records import open_records
+from llm_users.workload.files.times import MICROSECONDS, Times
+from llm_users.workload.files.trace_formats import EXPECTED, OWN, detect, stated_unit, time_columns
+
+_BLOCK_TOKENS = 512
+
+
+class TraceRow(NamedTuple):
+    at: float
+    """Seconds from the first row, or from the window's start."""
+    input_tokens: int
+    output_tokens: int
+    hash_ids: tuple[int, ...] = ()
+    """One for each 512 tokens of the prompt. Rows whose ids start alike have prompts that start alike."""
+    scenario: str | None = None
+
+
+class _Row(NamedTuple):
+    time: int
+    place: int
+    line: int
+    input_tokens: int
+    output_tokens: int
+    hash_ids: tuple[int, ...]
+    scenario: str | None
+
+
+def read_trace(path: str | Path, window: Window | None = None) -> "TraceReader":
+    return TraceReader(path, window)
+
+
+class TraceReader(Reader):
+    """Checks the first rows on opening. Each iteration reads the file from the window's start."""
+
+    def __init__(self, path: str | Path, window: Window | None = None) -> None:
+        super().__init__(path)
+        self._window = window or Window()
+        self._passed_over = 0
+        self._open()
+        self._check()
+
+    def __iter__(self) -> Iterator[TraceRow]:
+        start = self._origin + round(self._window.start * MICROSECONDS)
+        end = self._origin + round(self._window.end * MICROSECONDS) if self._window.end else math.inf
+        entries = islice(self._records.entries(), self._passed_over, None)
+        for time, _, _, input_tokens, output_tokens, hash_ids, scenario in self._in_order(entries):
+            if time >= end:
+                return
+            if time >= start:
+                yield TraceRow((time - start) / MICROSECONDS, input_tokens, output_tokens, hash_ids, scenario)
+
+    def _open(self) -> None:
+        records = open_records(self._file, lambda names: detect(names) is not None, may_be_torn=True)
+        line, written = records.names() if records else self._first_line()
+        names = [field_name(name) for name in written]
+        if records is None or (found := detect(names)) is None:
+            raise self._error(line, f"found {one_line(', '.join(written), 120) or 'nothing'}, but {EXPECTED}")
+        self._records, self._format, self.format = records, found, found.name
+        self._written = dict(zip(names, written, strict=True))
+        times = ["start"] if found is OWN else time_columns(names)
+        for name in (*times, *found.inputs, *found.outputs):
+            if names.count(name) > 1 or len(times) > 1:
+                twice = [each for each in written if field_name(each) in (times if name in times else [name])]
+                raise self._error(line, f"{' and '.join(twice)} could each be meant; remove or rename one")
+        self._time = times[0]
+        self._numbers = Numbers(records.dots_may_group)
+        self._times = Times(self._written[self._time], stated_unit(self._time), found.unit, self._numbers)
+
+    def _first_line(self) -> tuple[int, list[str]]:
+        lines = ((number, [line]) for number, line in enumerate(self._file.lines(), 1) if line.strip())
+        return next(lines, (1, []))
+
+    def _check(self) -> None:
+        # The first pass learns how numbers and dates are spelt, which a later row may be the first to show.
+        for entry in islice(self._records.entries(), CHECKED_RECORDS):
+            with suppress(BadRecord, Unusable):
+                self._parse(entry)
+        rows = self._in_order(self._records.entries())
+        first = next(rows, None)
+        if first is None:
+            raise InputError(" ".join([f"{self.path} has no row to send; add some.", *self.warnings]))
+        self._origin = first.time
+        if self._format is not OWN:
+            for _ in islice(rows, CHECKED_RECORDS):
+                pass
+        if self._times.note:
+            self._notes.append(self._times.note)
+        if self._window.start:
+            self._passed_over = self._rows_before(first.time + round(self._window.start * MICROSECONDS))
+            if next(iter(self), None) is None:
+                raise InputError(
+                    f"{self.path} has no row in workload.window, which starts {self._window.start:g} s after "
+                    "the trace's first row; move or widen the window"
+                )
+
+    def _rows_before(self, start: int) -> int:
+        """How many rows surely come before `start`, found by parsing only one in a thousand."""
+        reached = 0
+        for entry in islice(self._records.entries(), 0, None, 1000):
+            with suppress(BadRecord, Unusable):
+                if self._parse(entry).time >= start:
+                    break
+                reached = entry[0]
+        return max(0, reached - self._format.sorted_rows)
+
+    def _in_order(self, entries: Iterator[Entry]) -> Iterator[_Row]:
+        """Sort within a sliding stretch of rows. Rows of equal time keep their order."""
+        waiting: list[_Row] = []
+        released = latest = -math.inf
+        most = self._format.sorted_rows
+        for row in self._parse_all(entries, self._parse):
+            if row.time < released:
+                self._too_late(row)
+                continue
+            if row.time < latest and self._format is not OWN:
+                self._count("put # into time order", (row.place, row.line, None))
+            latest = max(latest, row.time)
+            if len(waiting) < most:
+                heapq.heappush(waiting, row)
+            else:
+                row = heapq.heappushpop(waiting, row)
+                released = row.time
+                yield row
+        yield from sorted(waiting)
+
+    def _too_late(self, row: _Row) -> None:
+        far = f"more than {self._format.sorted_rows:,} rows out of time order"
+        if row.place < 2 * CHECKED_RECORDS:
+            raise self._error(row.line, f"the row is {far}; sort the file by time, oldest first")
+        self._count(f"skipped # {far}", (row.place, row.line, None), "; sort the file by time")
+
+    def _parse(self, entry: Entry) -> _Row:
+        fields = self._records.fields(entry)
+        time = self._times.read(fields.get(self._time))
+        input_tokens = self._length(fields, self._format.inputs)
+        output_tokens = self._length(fields, self._format.outputs)
+        if not (input_tokens and output_tokens):
+            raise Unusable("with no tokens in or out, as a failed request has")
+        hash_ids = _hash_ids(fields["hashids"]) if fields.get("hashids") else ()
+        if hash_ids and len(hash_ids) not in (
+            input_tokens // _BLOCK_TOKENS,
+            -(-input_tokens // _BLOCK_TOKENS),
+        ):
+            self._count(f"hash_ids stand for {_BLOCK_TOKENS} tokens each, which does not fit #", entry)
+        scenario = one_line(str(fields["scenario"])) if fields.get("scenario") else DEFAULT_SCENARIO
+        named = None if scenario in (DEFAULT_SCENARIO, "") else scenario
+        return _Row(time, entry[0], entry[1], input_tokens, output_tokens, hash_ids, named)
+
+    def _length(self, fields: Fields, names: tuple[str, ...]) -> int:
+        for name in names:
+            if (value := fields.get(name)) is not None and value != "":
+                return self._numbers.tokens(value, self._written.get(name, name))
+        if self._format is OWN:
+            raise Unusable("whose lengths were not recorded")
+        name = next(self._written[name] for name in names if name in self._written)
+        raise BadRecord(f"{name} is missing; fill it in or remove the record")
+
+
+def _hash_ids(value: Any) -> tuple[int, ...]:
+    ids = value.strip("[]").replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(ids, list):
+        with suppress(ValueError):
+            found = tuple(each if type(each) is int else int(str(each).removesuffix(".0")) for each in ids)
+            if not found or (min(found) >= -(2**63) and max(found) < 2**64):
+                return found
+    raise BadRecord(f"hash_ids is {shown(value)}; write a list of whole numbers of at most 64 bits")
