@@ -1,0 +1,118 @@
+"""Mergeable histograms whose buckets are 1% wide.
+
+hdrhistogram and ddsketch take one value a call, which is too slow for millions of token gaps a
+second, and give a bucket's edge or middle, so that a fixed length of 550 reads as 551. Here a batch
+goes in with four numpy calls, and a bucket stands for the mean of the values that fell into it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+Json = dict[str, Any]
+
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
+
+BUCKETS = 2400
+"""From 0.005 to 100 million: in milliseconds, from below our resolution to more than a day."""
+_SMALLEST = 0.005
+_STEP = math.log(1.01)
+
+
+def buckets_of(values: Floats) -> Ints:
+    position = (np.log(np.maximum(values, _SMALLEST)) - math.log(_SMALLEST)) / _STEP
+    buckets: Ints = np.minimum(position, BUCKETS - 1).astype(np.intp)
+    return buckets
+
+
+def value_at(position: Floats) -> Floats:
+    """The inverse of `buckets_of`: bucket `i` runs from position `i` to `i + 1`."""
+    return _SMALLEST * np.exp(position * _STEP)
+
+
+def tidy(value: float) -> float:
+    """Six decimals. Rounding twice keeps a tie from turning on the order in which values were added."""
+    return round(round(float(value), 9), 6)
+
+
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return None if part is None or not whole else tidy(part / whole)
+
+
+class Samples(NamedTuple):
+    """Values, each with the series that it belongs to and its bucket."""
+
+    series: Ints
+    buckets: Ints
+    values: Floats
+
+    def take(self, which: Mask | Ints) -> "Samples":
+        return Samples(self.series[which], self.buckets[which], self.values[which])
+
+
+class Histograms:
+    """One histogram for each of several series. Count, mean, min and max are exact."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._row = {name: row for row, name in enumerate(names)}
+        self._counts = np.zeros((len(names), BUCKETS), np.int64)
+        self._sums = np.zeros((len(names), BUCKETS))
+        self._min = np.full(len(names), np.inf)
+        self._max = np.full(len(names), -np.inf)
+
+    def add(self, samples: Samples) -> None:
+        cells = samples.series * BUCKETS + samples.buckets
+        np.add.at(self._counts.reshape(-1), cells, 1)
+        np.add.at(self._sums.reshape(-1), cells, samples.values)
+        np.minimum.at(self._min, samples.series, samples.values)
+        np.maximum.at(self._max, samples.series, samples.values)
+
+    def merge(self, other: "Histograms") -> None:
+        self._counts += other._counts
+        self._sums += other._sums
+        np.minimum(self._min, other._min, out=self._min)
+        np.maximum(self._max, other._max, out=self._max)
+
+    def filled(self, name: str) -> tuple[Floats, NDArray[np.int64]]:
+        """The mean and the count of each bucket that holds anything, in rising order."""
+        row = self._row[name]
+        used = np.flatnonzero(self._counts[row] > 0)
+        counts = self._counts[row, used]
+        return self._sums[row, used] / counts, counts
+
+    def quantiles(self, name: str, shares: Sequence[float]) -> list[float] | None:
+        """Interpolated between the two nearest ranks, as numpy does by default."""
+        means, counts = self.filled(name)
+        if not len(counts):
+            return None
+        row, reached = self._row[name], np.cumsum(counts)
+        last = reached[-1] - 1
+
+        def at(ranks: Floats) -> Floats:
+            values = means[np.searchsorted(reached, ranks, side="right")]
+            return np.where(ranks == 0, self._min[row], np.where(ranks == last, self._max[row], values))
+
+        ranks = np.asarray(shares) * last
+        below, above = at(np.floor(ranks)), at(np.ceil(ranks))
+        return [tidy(value) for value in below + (above - below) * (ranks % 1)]
+
+    def stats(self, name: str) -> Json | None:
+        quantiles = self.quantiles(name, [0, *PERCENTILES.values(), 1])
+        if quantiles is None:
+            return None
+        row = self._row[name]
+        count = int(self._counts[row].sum())
+        spread = dict(zip(("min", *PERCENTILES, "max"), quantiles, strict=True))
+        return {"count": count, "mean": tidy(self._sums[row].sum() / count), **spread}
+
+
+def stats_of(values: Floats) -> Json | None:
+    histograms = Histograms(["values"])
+    histograms.add(Samples(np.zeros(len(values), np.intp), buckets_of(values), values))
+    return histograms.stats("values")

@@ -1,0 +1,124 @@
+"""How far a figure may be from the truth, by chance alone.
+
+Requests close in time share a queue and a batch, so they are not independent. The unit of evidence is
+therefore a block, a tenth of the run: a block bootstrap gives the standard error, and Student's t
+allows for there being so few blocks.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_users.metrics.batch import LATENCIES, TOTALS
+from llm_users.metrics.histogram import PERCENTILES, Floats, Json, tidy
+from llm_users.metrics.timeline import Timeline, quantile
+
+CONFIDENCE = 0.95
+BLOCKS = 10
+_FEWEST_BLOCKS = 5
+_FEWEST_REQUESTS = 20
+_NEEDED = {"p50": _FEWEST_REQUESTS, "p90": 100, "p99": 1000}
+"""Samples that leave ten beyond the percentile; with fewer, a bootstrap is too sure of itself."""
+_RESAMPLES = 200
+_RESOLUTION = 0.003
+"""The standard error that buckets 1% wide add to a percentile."""
+
+
+@lru_cache(maxsize=256)
+def student_t(confidence: float, freedom: float) -> float:
+    """The two-sided critical value. With t = √freedom · tan θ, the density of θ is cos^(freedom - 1)."""
+    freedom = min(freedom, 1000)
+    edges = np.linspace(0, math.pi / 2, 4097)
+    area = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * area[-1], area, edges[1:]))
+
+
+def wilson(share: float, count: float, stderr: float, critical: float) -> tuple[float, float]:
+    """An interval for a share that holds near 0 and 1. Events that come in bursts count for fewer."""
+    if stderr > 0 and 0 < share < 1:
+        count = min(count, share * (1 - share) / stderr**2)
+    pull = critical**2 / count
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return max((share + pull / 2 - reach) / (1 + pull), 0), min((share + pull / 2 + reach) / (1 + pull), 1)
+
+
+def _blocks(table: NDArray[Any], weights: Floats) -> Floats:
+    """Sum consecutive rows into at most BLOCKS blocks of about equal weight."""
+    rows = np.flatnonzero(weights)
+    if not len(rows):
+        return np.zeros((0, *table.shape[1:]))
+    reached = np.cumsum(weights[rows])
+    block = ((reached - weights[rows] / 2) / reached[-1] * BLOCKS).astype(np.intp)
+    return np.add.reduceat(table[rows], np.flatnonzero(np.diff(block, prepend=-1)), dtype=np.float64)
+
+
+def _stderr_of_ratio(parts: Floats, wholes: Floats) -> float:
+    residuals = parts - wholes * parts.sum() / wholes.sum()
+    return float(math.sqrt((residuals**2).sum() * len(parts) / (len(parts) - 1)) / wholes.sum())
+
+
+def _entry(low: float, high: float, stderr: float, blocks: int) -> Json:
+    return {"low": tidy(low), "high": tidy(high), "stderr": tidy(stderr), "blocks": blocks}
+
+
+def _around(value: float, stderr: float, blocks: int) -> Json:
+    """Even on a log scale, as these figures cannot be negative."""
+    factor = math.exp(min(student_t(CONFIDENCE, blocks - 1) * stderr / value, 20))
+    return _entry(value / factor, value * factor, stderr, blocks)
+
+
+def _of_latency(stats: Json, counts: NDArray[Any], sums: Floats) -> Json:
+    used = np.flatnonzero(counts.any(axis=0))
+    if not len(used) or not stats["mean"]:
+        return {}
+    weights = counts.sum(axis=1, dtype=np.float64)
+    blocks = _blocks(counts[:, used[0] : used[-1] + 1], weights)
+    count = len(blocks)
+    if count < _FEWEST_BLOCKS:
+        return {}
+    found = {
+        "mean": _around(stats["mean"], _stderr_of_ratio(_blocks(sums, weights), blocks.sum(axis=1)), count)
+    }
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    resampled = np.einsum("rb,bk->rk", draws.astype(np.float64), blocks)
+    for key, needed in _NEEDED.items():
+        if stats["count"] >= needed and stats[key] > 0:
+            logs = np.log(quantile(resampled, PERCENTILES[key], first=int(used[0]), smooth=True))
+            spread = math.hypot(logs.std() * math.sqrt(count / (count - 1)), _RESOLUTION)
+            found[key] = _around(stats[key], spread * stats[key], count)
+    return found
+
+
+def intervals(figures: Json, timeline: Timeline, begin: float, end: float) -> Json:
+    """Intervals for the figures of the requests that started from `begin` to `end`."""
+    slices, found = timeline.slices, {}
+    rows = slice(round(max(begin, 0) / slices.width), min(round(max(end, 0) / slices.width), slices.used))
+    totals = dict(zip(TOTALS, timeline.totals[rows].T, strict=True))
+    failed = totals["failed"] - totals["tester_errors"] + totals["dropped"]
+    for name, share, parts, wholes in (
+        ("error_rate", figures["error_rate"], failed, failed + totals["ok"]),
+        ("attainment", figures["slo"]["attainment"], totals["good"], totals["judged"]),
+    ):
+        if share is not None and wholes.sum() >= _FEWEST_REQUESTS:
+            blocks = _blocks(np.column_stack((parts, wholes)), wholes)
+            stderr = _stderr_of_ratio(*blocks.T) if len(blocks) >= _FEWEST_BLOCKS else 0
+            critical = student_t(CONFIDENCE, math.inf)
+            found[name] = _entry(*wilson(share, wholes.sum(), stderr, critical), stderr, len(blocks))
+    if figures["requests"]["ok"] < _FEWEST_REQUESTS:
+        return found
+    for name, amounts in (
+        ("requests_per_s", totals["ok"]),
+        ("output_tokens_per_s", timeline.tokens_out[rows]),
+    ):
+        seconds = np.full(len(amounts), slices.width)
+        if (value := figures["throughput"][name]) and len(amounts) >= _FEWEST_BLOCKS:
+            blocks = _blocks(np.column_stack((amounts, seconds)), seconds)
+            found[name] = _around(value, _stderr_of_ratio(*blocks.T), len(blocks))
+    for index, name in enumerate(LATENCIES):
+        if (stats := figures["metrics"][name]) and stats["count"] >= _FEWEST_REQUESTS:
+            entries = _of_latency(stats, timeline.counts[rows, index], timeline.sums[rows, index])
+            found |= {f"{name}.{key}": entry for key, entry in entries.items()}
+    return found

@@ -1,0 +1,163 @@
+"""The highest load that meets the SLO. This chooses and judges the steps; the plugin runs them."""
+
+import math
+
+from llm_users.config import Config
+from llm_users.errors import Exit, InputError
+from llm_users.metrics.histogram import Json
+from llm_users.metrics.tally import FORMAT
+from llm_users.metrics.wording import load_of, number, percent, plural
+
+_PRECISION = 1.05
+_RUNAWAY = 0.25
+"""Latency growth, in seconds a second, that no settling down explains."""
+_MOST_UNFINISHED = 0.1
+_FEW_REQUESTS = 100
+
+
+class Search:
+    """Doubles the load from `min` until a step fails, then bisects between the last pass and that."""
+
+    def __init__(self, config: Config) -> None:
+        if config.search is None:
+            raise InputError(
+                "The config has no `search` section. Add one, such as "
+                "`search: {over: rate, min: 1, max: 100, step_duration: 30}`."
+            )
+        self._plan = config.search
+        self._slos = [config.slo, *(s.slo for s in config.workload.scenarios if s.slo is not None)]
+        self._steps: list[Json] = []
+        self._given_up: str | None = None
+
+    def _bracket(self) -> tuple[Json | None, Json | None]:
+        """The highest step that passed and the lowest that did not."""
+        passed = [step for step in self._steps if step["passed"]]
+        failed = [step for step in self._steps if not step["passed"]]
+        return passed[-1] if passed else None, failed[-1] if failed else None
+
+    def next_load(self) -> float | None:
+        """The users or the rate to try next; None when the search is over."""
+        plan, (passed, failed) = self._plan, self._bracket()
+        users = plan.over == "users"
+        if passed is None:
+            return None if failed else int(plan.min) if users else plan.min
+        low: float = passed["value"]
+        if failed is None:
+            top = int(plan.max) if users else plan.max
+            return min(low * 2, top) if low < top else None
+        high: float = failed["value"]
+        if users:
+            return int(low + high) // 2 if high - low > 1 else None
+        return float(f"{math.sqrt(low * high):.4g}") if high > low * _PRECISION else None
+
+    def hopeless(self, stage: Json) -> bool:
+        """Whether the running step is already sure to fail, so that it can be ended now."""
+        self._given_up = self._given_up or self._lost_cause(stage)
+        return self._given_up is not None
+
+    def _lost_cause(self, stage: Json) -> str | None:
+        slo, requests, queue = stage["slo"], stage["requests"], stage["queue"]
+        done = stage["duration_s"] / self._plan.step_duration
+        if not 0 < done < 1:
+            return None
+        if stage["rate"]:
+            expected = stage["rate"] * self._plan.step_duration
+        else:
+            expected = (requests["sent"] + (stage["users"] or 0)) / done
+        if slo["reasons"]:
+            # Twice what the whole step could afford, under the most lenient of the SLOs.
+            failed = requests["failed"] + requests["dropped"] - stage["generator"]["tester_errors"]
+            late = slo["judged"] - slo["good"] - failed
+            if failed > 2 * expected * max(each.max_error_rate for each in self._slos) + 2:
+                return self._shortfall(stage)
+            if late > 2 * expected * max(1 - each.attainment for each in self._slos) + 2:
+                return self._shortfall(stage)
+        e2e = stage["metrics"]["e2e_ms"]
+        settled = done > 1 / 3 and e2e and stage["duration_s"] > 5 * e2e["min"] / 1000
+        if stage["rate"] and settled and queue["growing"] and queue["growth"] > _RUNAWAY:
+            return self._shortfall(stage)
+        return None
+
+    def _shortfall(self, stage: Json) -> str | None:
+        requests, queue = stage["requests"], stage["queue"]
+        if not stage["generator"]["trusted"]:
+            return "the tester could not keep up"
+        if stage["slo"]["reasons"]:
+            return ", and ".join(stage["slo"]["reasons"])
+        if self._plan.over == "rate" and queue["growing"]:
+            return (
+                f"the queue kept growing (latency gained {number(round(queue['growth'] * 1000))} ms a second)"
+            )
+        if not requests["ok"]:
+            return "no request was completed; lengthen search.step_duration or load.drain"
+        unfinished = (requests["cut_off"] - stage["abandoned"]) / requests["sent"]
+        if self._plan.over == "rate" and unfinished > _MOST_UNFINISHED:
+            return f"{percent(unfinished)} of requests were still open after load.drain"
+        return None
+
+    def observe(self, stage: Json) -> None:
+        """Take the figures of the step that `next_load` asked for, once it has drained."""
+        reason = self._shortfall(stage) or self._given_up
+        outcome = {"passed": reason is None, "ended_early": self._given_up is not None, "reason": reason}
+        self._steps.append({"value": self.next_load(), **outcome, **stage})
+        self._given_up = None
+
+    def _limit(self) -> str:
+        passed, failed = self._bracket()
+        if self.next_load() is not None:
+            return "unfinished"
+        if failed is None:
+            return "max"
+        if not failed["generator"]["trusted"]:
+            return "tester"
+        return "server" if passed else "min"
+
+    def exit_status(self) -> Exit:
+        return search_status({"limit": self._limit()})
+
+    def result(self) -> Json:
+        """search.json."""
+        passed, failed = self._bracket()
+        low, high = (step["value"] if step else None for step in (passed, failed))
+        return {
+            "format": FORMAT,
+            "verdict": self._verdict(),
+            "capacity": {"over": self._plan.over, "value": low, "low": low, "high": high},
+            "limit": self._limit(),
+            "best": self._steps.index(passed) if passed else None,
+            "throughput": passed["throughput"] if passed else None,
+            "cost": passed["cost"] if passed else None,
+            "warnings": self._warnings(),
+            "steps": self._steps,
+        }
+
+    def _verdict(self) -> str:
+        limit, (passed, failed) = self._limit(), self._bracket()
+        low, high = (load_of(self._plan.over, step["value"]) if step else "" for step in (passed, failed))
+        reason = failed["reason"] if failed else ""
+        if limit == "min":
+            return f"Even search.min, {high}, does not meet the SLO: {reason}."
+        if limit == "tester":
+            met = f"the SLO is met at {low}" if passed else "no load was shown to meet the SLO"
+            return f"The limit was the tester, not the server: {met}, and at {high} {reason}."
+        if limit == "max":
+            return f"The SLO is still met at search.max, {low}, so the capacity is at least that: raise search.max."
+        if limit == "unfinished":
+            known = [*([f"met at {low}"] if passed else []), *([f"missed at {high}"] if failed else [])]
+            return "The search did not finish" + (f": the SLO is {' and '.join(known)}." if known else ".")
+        return f"The highest load that meets the SLO is {low}; at {high}, {reason}."
+
+    def _warnings(self) -> list[str]:
+        passed, failed = self._bracket()
+        found = [failed["generator"]["message"]] if failed and failed["generator"]["message"] else []
+        if passed and (count := passed["slo"]["judged"]) < _FEW_REQUESTS:
+            found.append(
+                f"The best step had only {plural(count, 'request')}, so the capacity is rough. "
+                "Lengthen search.step_duration."
+            )
+        return found
+
+
+def search_status(result: Json) -> Exit:
+    statuses = {"server": Exit.OK, "max": Exit.OK, "tester": Exit.UNTRUSTED}
+    return statuses.get(result["limit"], Exit.FELL_SHORT)

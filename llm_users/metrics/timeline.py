@@ -1,0 +1,154 @@
+"""Figures over time, in fixed memory: the whole run in ever wider slices, and the last minute."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_users.metrics.batch import LATENCIES, TOTALS, Batch
+from llm_users.metrics.group import named
+from llm_users.metrics.histogram import BUCKETS, PERCENTILES, Floats, Ints, Json, Samples, ratio, value_at
+from llm_users.metrics.slo import failures
+
+_MERGED = 2
+"""Buckets are twice as wide here. Their middle is still within 1% of whatever is in them."""
+
+
+class Slices:
+    """Tables with a row for each slice of time. When time outgrows them, the slices double in width."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.width = 1 / 64
+        self.used = 0
+        self._tables: list[NDArray[Any]] = []
+
+    def table(self, *shape: int, dtype: type = np.float64) -> NDArray[Any]:
+        # Written at once, so that a long run holds no more memory than a short one.
+        self._tables.append(np.full((self.count, *shape), 0, dtype))
+        return self._tables[-1]
+
+    def reach(self, time: float) -> None:
+        while time >= self.count * self.width:
+            half = (self.used + 1) // 2
+            for table in self._tables:
+                table[:half] = table[0 : 2 * half : 2] + table[1 : 2 * half : 2]
+                table[half : self.used] = 0
+            self.width *= 2
+            self.used = half
+        self.used = max(self.used, int(time / self.width) + 1)
+
+    def rows(self, times: Floats) -> Ints:
+        return np.clip(times / self.width, 0, max(self.used - 1, 0)).astype(np.intp)
+
+
+def _count_latencies(counts: NDArray[Any], sums: Floats, rows: Ints, samples: Samples) -> None:
+    """Add to tables by row and latency. `rows` has an entry a sample; -1 leaves it out."""
+    keep = np.flatnonzero((samples.series < len(LATENCIES)) & (rows >= 0))
+    cells = rows[keep] * len(LATENCIES) + samples.series[keep]
+    buckets = cells * (BUCKETS // _MERGED) + samples.buckets[keep] // _MERGED
+    np.add.at(counts.reshape(-1), buckets, counts.dtype.type(1))
+    np.add.at(sums.reshape(-1), cells, samples.values[keep])
+
+
+def quantile(counts: NDArray[Any], share: float, *, first: int = 0, smooth: bool = False) -> Floats:
+    """The quantile of each row of bucket counts, which begin at bucket `first`; NaN for an empty row.
+
+    `smooth` places it within its bucket by rank, for when small differences matter more than the value.
+    """
+    reached = np.cumsum(counts, axis=1, dtype=np.float64)
+    rank = share * reached[:, -1]
+    bucket = (reached < rank[:, None]).sum(axis=1)
+    at = np.arange(len(counts)), bucket
+    within = 1 - (reached[at] - rank) / np.maximum(counts[at], 1) if smooth else 0.5
+    return np.where(rank > 0, value_at((first + bucket + within) * _MERGED), np.nan)
+
+
+class Timeline:
+    """Latencies and outcomes by when a request started, and tokens by when they arrived."""
+
+    def __init__(self) -> None:
+        self.slices = slices = Slices(256)
+        self.counts = slices.table(len(LATENCIES), BUCKETS // _MERGED, dtype=np.uint32)
+        self.sums = slices.table(len(LATENCIES))
+        self.totals = slices.table(len(TOTALS))
+        self.tokens_in, self.tokens_out = slices.table(), slices.table()
+        self.opened, self.opened_at = slices.table(), slices.table()
+        """Starts less ends, and the same sum of their times: enough for the mean number in flight."""
+        self.errors: dict[str, Floats] = {}
+
+    def add(self, batch: Batch, errors: Sequence[tuple[int, str]]) -> None:
+        slices = self.slices
+        slices.reach(batch.end.max())
+        starts, ends = slices.rows(batch.start), slices.rows(batch.end)
+        rows = np.where(batch.measured, starts, -1)
+        _count_latencies(self.counts, self.sums, rows[batch.owners], batch.samples)
+        np.add.at(self.totals, starts, batch.totals)
+        times, tokens = batch.arrivals
+        np.add.at(self.tokens_out, slices.rows(times), tokens)
+        np.add.at(self.tokens_in, slices.rows(batch.first), batch.tokens_in)
+        for sign, where, when in ((1.0, starts, batch.start), (-1.0, ends, batch.end)):
+            np.add.at(self.opened, where, sign)
+            np.add.at(self.opened_at, where, sign * when)
+        for index, name in errors:
+            if batch.measured[index]:
+                if name not in self.errors:
+                    self.errors[name] = slices.table()
+                self.errors[name][starts[index]] += 1
+
+
+class Recent:
+    """A ring with a row for each second, by when a request ended. Warm-up is shown like any other load."""
+
+    _SECONDS = 64
+
+    def __init__(self) -> None:
+        self._second = np.full(self._SECONDS, -1)
+        self._counts = np.full((self._SECONDS, len(LATENCIES), BUCKETS // _MERGED), 0, np.uint32)
+        self._sums = np.zeros((self._SECONDS, len(LATENCIES)))
+        # One row more, for records that come too late to matter.
+        self._totals = np.zeros((self._SECONDS + 1, len(TOTALS)))
+        self._errors: list[Counter[str]] = [Counter() for _ in range(self._SECONDS)]
+
+    def add(self, batch: Batch, errors: Sequence[tuple[int, str]]) -> None:
+        seconds = np.clip(batch.end, 0, 2**31).astype(np.intp)
+        rows = seconds % self._SECONDS
+        for second in sorted(set(seconds[seconds > self._second[rows]].tolist())):
+            row = second % self._SECONDS
+            self._second[row] = second
+            self._counts[row] = self._sums[row] = self._totals[row] = 0
+            self._errors[row].clear()
+        rows[seconds != self._second[rows]] = -1
+        _count_latencies(self._counts, self._sums, rows[batch.owners], batch.samples)
+        totals = batch.live_totals.copy()
+        totals[:, TOTALS.index("input_tokens")] = batch.tokens_in
+        totals[:, TOTALS.index("output_tokens")] = batch.tokens_out
+        np.add.at(self._totals, rows, totals)
+        for index, name in errors:
+            if rows[index] >= 0:
+                self._errors[rows[index]][name] += 1
+
+    def figures(self, seconds: float, now: float) -> Json:
+        since = max(int(now - min(seconds, self._SECONDS - 2)), 0)
+        rows = np.flatnonzero(self._second >= since)
+        span = max(now - since, 0)
+        totals = named(self._totals[rows].sum(axis=0))
+        counts, sums = self._counts[rows].sum(axis=0), self._sums[rows].sum(axis=0)
+        quantiles = {key: quantile(counts, share) for key, share in PERCENTILES.items()}
+        figures: Json = {
+            "seconds": round(span, 3),
+            **{name: int(totals[name]) for name in ("ok", "failed", "cut_off", "dropped", "touched")},
+            "requests_per_s": ratio(totals["ok"], span),
+            "input_tokens_per_s": ratio(totals["input_tokens"], span),
+            "output_tokens_per_s": ratio(totals["output_tokens"], span),
+            "error_rate": ratio(*failures(totals)),
+            "attainment": ratio(totals["good"], totals["judged"]),
+            "errors": dict(sum((self._errors[row] for row in rows), Counter[str]())),
+        }
+        for index, name in enumerate(LATENCIES):
+            count = int(counts[index].sum())
+            spread = {key: round(float(values[index]), 3) for key, values in quantiles.items()}
+            figures[name] = {"count": count, "mean": ratio(sums[index], count), **spread} if count else None
+        return figures

@@ -1,0 +1,245 @@
+"""The files of a results folder, and reading them back."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+
+from llm_users.config import Config, load_config
+from llm_users.decoding import TextFile
+from llm_users.errors import InputError
+from llm_users.limits import MIB
+from llm_users.metrics import Tally
+from llm_users.metrics.compare import Result
+from llm_users.metrics.histogram import Json
+from llm_users.metrics.tally import FORMAT
+from llm_users.record import Record
+from llm_users.run_info import RunInfo, Window
+from llm_users.text import one_line
+
+CONFIG = "config.yaml"
+RUN = "run.json"
+REQUESTS = "requests.jsonl"
+SERVER = "server.jsonl"
+SUMMARY = "summary.json"
+SEARCH = "search.json"
+REPORT = "report.html"
+
+_DEFAULT_DURATION = 60
+_BATCH = 1024
+_LONGEST_LINE = 64 * MIB
+_MOST_STAGES = 10_000
+_MOST_SERVER_SAMPLES = 4000
+_LARGEST = 1e11
+_NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
+
+_encoder = msgspec.json.Encoder()
+_decoder = msgspec.json.Decoder(Record, strict=False)
+
+
+def encode_records(records: Sequence[Record]) -> bytes:
+    """JSON lines, without the replies' text."""
+    bare = [msgspec.structs.replace(record, text="") if record.text else record for record in records]
+    # Quotes inside a string are escaped, so this matches nothing but the field.
+    return _encoder.encode_lines(bare).replace(b',"text":""', b"")
+
+
+def decode_records(lines: bytes) -> list[Record]:
+    return _decoder.decode_lines(lines)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """As bytes, since a line may be torn in the middle of a character."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(_NOT_UTF8):
+                while line := file.readline(_LONGEST_LINE):
+                    yield from line.removeprefix(codecs.BOM_UTF8).splitlines()
+                return
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    rest = b""
+    for chunk in TextFile(path).chunks():
+        *lines, rest = (rest[:_LONGEST_LINE] + chunk.encode()).split(b"\n")
+        yield from lines
+    yield rest
+
+
+def _checked(record: Record) -> Record:
+    amounts = (
+        *(record.start, record.ttft_ms, record.tpot_ms, record.e2e_ms, record.turn, record.stage),
+        *(record.input_tokens, record.output_tokens, record.requested_tokens, record.measured_tokens),
+    )
+    for amount in amounts:
+        if amount is not None and not 0 <= amount < _LARGEST:
+            raise msgspec.ValidationError(f"{amount} is no possible time or count")
+    if len(record.gaps) % 2 or record.gaps.endswith(b"\xff\xff"):
+        raise msgspec.ValidationError("`gaps` is cut short")
+    return record
+
+
+def read_records(path: str | Path, torn: list[int] | None = None) -> Iterator[list[Record]]:
+    """Batches from requests.jsonl or its folder. A torn last line is skipped, and its number put in `torn`."""
+    path = Path(path) / REQUESTS if Path(path).is_dir() else Path(path)
+    batch: list[Record] = []
+    broken: tuple[int, Exception] | None = None
+
+    def refusal(number: int, error: Exception) -> InputError:
+        return InputError(
+            f"{path}, line {number} is not the record of a request: {one_line(str(error))}. "
+            "Restore the file, or delete that line."
+        )
+
+    for number, line in enumerate(_lines(path), 1):
+        if not line.strip():
+            continue
+        if broken:
+            raise refusal(*broken)
+        try:
+            batch.append(_checked(_decoder.decode(line)))
+        except msgspec.ValidationError as error:
+            raise refusal(number, error) from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            broken = number, error
+            if not line.lstrip().startswith((b"{", b"\0")):
+                raise refusal(number, error) from None
+        if len(batch) == _BATCH:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+    if broken and torn is not None:
+        torn.append(broken[0])
+
+
+def read_json(path: Path) -> Json | None:
+    """None if the file is missing or empty. One of a later format is refused."""
+    if not path.is_file() or not (text := b"\n".join(_lines(path)).strip()):
+        return None
+    try:
+        content = msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {one_line(str(error))}. Restore it, or delete it.") from None
+    if content.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{path} is in format {one_line(str(content['format']), 20)}, and this version of llm-users reads "
+            f"format {FORMAT}. It was written by a newer version: upgrade llm-users."
+        )
+    return content
+
+
+def read_search(folder: Path) -> Json | None:
+    search = read_json(folder / SEARCH)
+    if search is not None and not {"verdict", "capacity", "limit", "steps", "warnings"} <= search.keys():
+        raise InputError(f"{folder / SEARCH} is not the result of a search. Restore it, or delete it.")
+    return search
+
+
+def read_server_samples(folder: Path) -> list[Json]:
+    """Thinned evenly when there are many. They only feed a picture, so a bad line is passed over."""
+    samples: list[Json] = []
+    stride = 1
+    for number, line in enumerate(_lines(folder / SERVER) if (folder / SERVER).is_file() else ()):
+        if number % stride:
+            continue
+        try:
+            sample = msgspec.json.decode(line, type=dict[str, float | None])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+        if sample.get("time") is not None:
+            samples.append(sample)
+        if len(samples) > _MOST_SERVER_SAMPLES:
+            samples, stride = samples[::2], stride * 2
+    return samples
+
+
+def _planned_stages(config: Config, start: float) -> list[Window]:
+    stages = config.load.stages
+    edges = list(accumulate((stage.duration for stage in stages), initial=start))
+    return [
+        Window(start=begin, end=end, users=stage.users, rate=stage.rate, to=stage.to)
+        for stage, begin, end in zip(stages, edges, edges[1:], strict=False)
+    ]
+
+
+def _recover(folder: Path, config: Config, run: RunInfo | None) -> RunInfo:
+    """Work out from the config and the records what a lost or stale run.json does not say."""
+    began, spans = math.inf, dict[int, tuple[float, float]]()
+    for batch in read_records(folder):
+        for record in batch:
+            began = min(began, record.start - record.elapsed)
+            if record.stage is not None and record.stage < _MOST_STAGES:
+                first, last = spans.get(record.stage, (record.start, record.start))
+                spans[record.stage] = min(first, record.start), max(last, record.start)
+    if run is None:
+        start, load = began if math.isfinite(began) else 0.0, config.load
+        run = RunInfo(start=start, measured_from=start + load.warmup)
+        run.warnings.append(
+            f"{RUN} is missing, so the measured time was worked out from the config and records."
+        )
+        if load.stages:
+            run.measured_to = run.measured_from + sum(stage.duration for stage in load.stages)
+        elif not spans and (load.duration or not (load.requests or config.workload.trace)):
+            run.measured_to = run.measured_from + (load.duration or _DEFAULT_DURATION)
+    planned = _planned_stages(config, run.measured_from)
+    for index in range(len(run.stages), max(spans, default=-1) + 1):
+        begin = run.stages[-1].end or run.stages[-1].start if run.stages else run.measured_from
+        first, last = spans.get(index, (begin, begin))
+        run.stages.append(planned[index] if index < len(planned) else Window(start=first, end=last))
+    return run
+
+
+def load(path: str | Path) -> Tally:
+    """Tally a results folder again from its records, however the run ended."""
+    folder = results_folder(path)
+    stored = read_json(folder / RUN)
+    if stored is None and (folder / SUMMARY).is_file():
+        read_json(folder / SUMMARY)  # Only to refuse a later format.
+    for name in (REQUESTS, CONFIG):
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} has no {name}, from which the figures are built. Restore it.")
+    config = load_config(folder / CONFIG)
+    try:
+        run = None if stored is None else msgspec.convert(stored, RunInfo, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder / RUN} is damaged: {error}. Restore it, or delete it.") from None
+    if run is None or (run.status == "incomplete" and (config.load.stages or config.search)):
+        run = _recover(folder, config, run)
+    tally, torn = Tally(config, run), list[int]()
+    for batch in read_records(folder, torn):
+        tally.add(batch)
+    if torn:
+        run.status = "incomplete"
+        run.warnings.append(f"The last line of {REQUESTS}, line {torn[0]}, is torn and was left out.")
+    return tally
+
+
+def load_result(path: str | Path) -> Result:
+    """One side of a comparison. A baseline may be kept as its summary.json alone."""
+    folder = results_folder(path)
+    if (folder / REQUESTS).is_file():
+        tally = load(folder)
+        return Result(str(path), tally.summary(), tally.config)
+    summary = read_json(folder / SUMMARY)
+    if summary is None or not {"metrics", "intervals", "generator", "stages", "load"} <= summary.keys():
+        raise InputError(f"{folder} has neither {REQUESTS} nor a whole {SUMMARY}. Restore one of them.")
+    return Result(str(path), summary, load_config(folder / CONFIG) if (folder / CONFIG).is_file() else None)
+
+
+def results_folder(path: str | Path) -> Path:
+    """The folder that `path` is, or is one of the files of."""
+    folder = Path(path)
+    try:
+        if folder.name in (REQUESTS, SUMMARY) and folder.is_file():
+            return folder.parent
+        if any((folder / name).is_file() for name in (REQUESTS, SUMMARY, RUN)):
+            return folder
+        inside = sorted(folder.glob(f"*/{REQUESTS}"))
+        what = "is not a results folder" if folder.exists() else "does not exist"
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    hint = f"such as {inside[-1].parent}" if inside else f"the one that holds {REQUESTS}"
+    raise InputError(f"{folder} {what}. Name the folder of one run, {hint}.")

@@ -1,0 +1,129 @@
+"""Synthetic records and runs, for tests that need figures but no server."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from llm_users.config import Config, load_config
+from llm_users.metrics import Tally
+from llm_users.record import Record, pack_gaps
+from llm_users.reports.folder import ResultsFolder, encode_records
+from llm_users.run_info import RunInfo, Window, WorkerInfo
+
+START = 1_700_000_000.0
+
+
+def config_with(settings=None) -> Config:
+    """`settings` has dotted keys, as --set does."""
+    return load_config(None, {"target.url": "http://localhost:8080", **(settings or {})})
+
+
+def record(at=0.0, ttft_ms=100.0, tpot_ms=20.0, output_tokens=10, **fields) -> Record:
+    """A success that starts `at` seconds into the run, with evenly spaced tokens; `fields` override."""
+    values = {"status": "ok", "input_tokens": 50, "requested_tokens": output_tokens, "counted_by": "server"}
+    if ttft_ms is None or not output_tokens or output_tokens < 2:
+        tpot_ms = None
+    if ttft_ms is not None:
+        values["e2e_ms"] = round(ttft_ms + (tpot_ms * (output_tokens - 1) if tpot_ms else 0), 3)
+    if tpot_ms:
+        values["gaps"] = pack_gaps(np.arange(output_tokens) * (tpot_ms / 1000))
+    values |= {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "output_tokens": output_tokens}
+    values["measured_tokens"] = output_tokens or 0
+    return Record(**{"start": round(START + at, 6), "elapsed": at, **values, **fields})
+
+
+def failure(at=0.0, error="http_500", message="the server broke", **fields) -> Record:
+    fields = {"status": "failed", "e2e_ms": 5.0, "counted_by": None, **fields}
+    return record(at, None, None, None, error=error, message=message, **fields)
+
+
+@dataclass
+class Run:
+    config: Config
+    info: RunInfo
+    records: list[Record]
+
+    def tally(self, **options) -> Tally:
+        tally = Tally(self.config, self.info, **options)
+        tally.add(self.records)
+        return tally
+
+    def summary(self) -> dict:
+        return self.tally().summary()
+
+    def write(self, path, *, search=None, finish=True) -> Path:
+        """A results folder; without `finish`, as `kill -9` leaves it."""
+        folder = ResultsFolder.create(path, self.config)
+        folder.save_run(msgspec.structs.replace(self.info, status="incomplete"))
+        folder.append(encode_records(self.records))
+        if finish:
+            folder.finish(self.tally(), search)
+        return folder.path
+
+
+def run_of(records, settings=None, *, duration=10.0, warmup=0.0, **info) -> Run:
+    """A complete run that holds just these records. A `duration` of None lasts until the last reply."""
+    end = None if duration is None else START + warmup + duration
+    info = {"status": "complete", "start": START, "measured_from": START + warmup, "measured_to": end, **info}
+    return Run(config_with(settings), RunInfo(**info), list(records))
+
+
+def synthetic_run(
+    settings=None,
+    *,
+    seed=0,
+    rate=10.0,
+    duration=60.0,
+    rates=(),
+    slowdown=1.0,
+    failures=0.0,
+    scenarios=("default",),
+    turns=1,
+    streams=True,
+    drift=0.05,
+    output_tokens=30,
+) -> Run:
+    """Poisson arrivals at a server whose speed wanders, so that requests close in time are alike.
+
+    `drift` is the standard deviation of that wandering, which forgets itself in about 2 s. `rates` makes a
+    sweep, with a stage of `duration` for each, and a server that slows with the load.
+    """
+    rng = np.random.default_rng(seed)
+    records, windows, state, before = [], [], rng.normal(), 0.0
+    end = START + duration * max(len(rates), 1)
+    for stage, load in enumerate(rates or (rate,)):
+        begin = stage * duration
+        windows.append(Window(start=START + begin, end=START + begin + duration, rate=load))
+        for at in np.sort(rng.uniform(begin, begin + duration, rng.poisson(load * duration))).tolist():
+            kept, before = math.exp((before - at) / 2), at
+            state = kept * state + math.sqrt(1 - kept**2) * rng.normal()
+            pace = slowdown * math.exp(drift * state) * (1 + (load / max(rates)) ** 3 if rates else 1)
+            fields = {
+                "stage": stage if rates else None,
+                "scenario": scenarios[len(records) % len(scenarios)],
+                "turn": 1 + len(records) // len(scenarios) % turns,
+                "input_tokens": max(int(rng.normal(550, 150)), 1),
+                "send_lag_ms": round(rng.exponential(0.1), 3),
+            }
+            if rng.random() < failures:
+                records.append(failure(at, "http_429", "Model is overloaded", **fields))
+                continue
+            ttft = round((45 + fields["input_tokens"] / 10) * pace * rng.lognormal(0, 0.2), 3)
+            made = record(at, ttft, round(20 * pace * rng.lognormal(0, 0.05), 3), output_tokens, **fields)
+            if not streams:
+                made = msgspec.structs.replace(made, ttft_ms=None, tpot_ms=None, gaps=b"")
+            made.measured_tokens = made.tokens_between(START, end)
+            records.append(made)
+    load = {"load.stages": [{"rate": each, "duration": duration} for each in rates]}
+    load = load if rates else {"load.rate": rate, "load.duration": duration}
+    return run_of(
+        records,
+        {"target.model": "demo", "target.stream": streams, **load, **(settings or {})},
+        duration=end - START,
+        stages=windows if rates else [],
+        salt=seed,
+        workers={"local": WorkerInfo(cpu_mean=0.1, cpu_max=0.2)},
+    )
