@@ -130,7 +130,7 @@ def _cause(detail: ErrorDetails) -> str:
     if kind in ("extra_forbidden", "invalid_key"):
         return f"is not a known key; {_suggest(location)}"
     if kind == "missing" and location == ("target", "url"):
-        return "is missing; give the server's address, such as http://localhost:8080, in the config or with --url"
+        return "is missing; give the address, like http://localhost:8080, in a config or by --url"
     if kind == "literal_error":
         allowed = re.findall(r"'([^']+)'", context["expected"])
         near = difflib.get_close_matches(str(detail["input"])[:40], allowed, 1)

@@ -129,7 +129,7 @@ def _put(data: Any, key: Key, value: Any) -> None:
     if (
         removes
         and _find(data, key) is None
-        and (len(key) > 1 and key[-2] == "headers" or key[-1] in KNOWN_KEYS)
+        and ((len(key) > 1 and key[-2] == "headers") or key[-1] in KNOWN_KEYS)
     ):
         return
     for depth, part in enumerate(key):

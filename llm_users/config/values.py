@@ -5,10 +5,9 @@ A message raised here never repeats a value, which might be a secret in the wron
 
 import math
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from llm_users.limits import CONFIG_DEPTH
 
@@ -142,10 +141,13 @@ def _to_word(value: Any) -> Any:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
-def _spelt(read: Callable[[Any], Any]) -> BeforeValidator:
-    """A number that may also be written as text with a unit; editors are told so."""
-    return BeforeValidator(read, json_schema_input_type=Annotated[float, Field(ge=0)] | str)
+def _written_as(kind: str, unit: str, **bounds: float) -> WithJsonSchema:
+    """Tell editors of a number that may also be written as text, with a unit."""
+    pattern = rf"^([0-9.]+ ?({unit}) ?)+$"
+    return WithJsonSchema({"type": ["number", "string"], "x-kind": kind, "pattern": pattern, **bounds})
 
+
+_TIME = "|".join(_UNITS)
 
 WORD = BeforeValidator(_to_word)
 """For a Literal: any letter case, and `_` for `-`."""
@@ -154,10 +156,19 @@ Whole = Annotated[int, BeforeValidator(to_whole)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(to_whole)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(to_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(to_number)]
-Share = Annotated[float, _spelt(_to_share)]
-Seconds = Annotated[float, Field(ge=0, le=_YEAR), _spelt(_to_seconds)]
-Period = Annotated[float, Field(gt=0, le=_YEAR), _spelt(_to_seconds)]
-Milliseconds = Annotated[float, Field(gt=0), _spelt(_to_milliseconds)]
+Share = Annotated[float, BeforeValidator(_to_share), _written_as("share", "%", minimum=0, maximum=1)]
+Seconds = Annotated[
+    float, Field(ge=0, le=_YEAR), BeforeValidator(_to_seconds), _written_as("time", _TIME, minimum=0)
+]
+Period = Annotated[
+    float, Field(gt=0, le=_YEAR), BeforeValidator(_to_seconds), _written_as("time", _TIME, exclusiveMinimum=0)
+]
+Milliseconds = Annotated[
+    float,
+    Field(gt=0),
+    BeforeValidator(_to_milliseconds),
+    _written_as("milliseconds", _TIME, exclusiveMinimum=0),
+]
 Switch = Annotated[bool, BeforeValidator(to_switch)]
 Text = Annotated[str, BeforeValidator(to_text)]
 Name = Annotated[str, BeforeValidator(to_name)]

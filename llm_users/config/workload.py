@@ -98,10 +98,15 @@ class Workload(Section):
     input_tokens: Length = Field(
         550, description="A prompt's length: `prefix` included, special tokens and the chat template not."
     )
-    output_tokens: Length = Field(150, description="The most tokens that a request asks for.")
+    output_tokens: Length = Field(
+        150, description="The most tokens asked for. With `file`, the recorded reply's where left out."
+    )
     prefix: Prefix | None = Field(None, description="Shared prefixes.")
     system: Text | None = Field(None, description="A system prompt, sent with every request.")
-    turns: Length = Field(1, description="Requests in a conversation. Each carries the history so far.")
+    turns: Length = Field(
+        1,
+        description="Requests in a conversation, each with the history so far. With `file`, all where left out.",
+    )
     think_time: ThinkTime = Field(0.0, description="A user's pause between requests or turns.")
     file: Name | None = Field(None, description="Your own prompts: text, JSONL, CSV or ShareGPT.")
     trace: Name | None = Field(
@@ -128,8 +133,9 @@ class Workload(Section):
 
     @model_serializer(mode="wrap")
     def _keep_lengths_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A file brings lengths of its own, so a default must not come back looking as if it were written."""
-        unset = {"input_tokens", "output_tokens"} - self.model_fields_set if self.reads_files else set()
+        """A file brings its own lengths, so a default must not come back looking as if it were written."""
+        from_files = {"input_tokens", "output_tokens", "turns"} if self.reads_files else set()
+        unset = from_files - self.model_fields_set
         return {key: value for key, value in dump(self).items() if key not in unset}
 
     @model_validator(mode="after")

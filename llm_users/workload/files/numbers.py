@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them. Whether `1,234` is about one or a thousand is told by the other rows."""
+"""Numbers as spreadsheets write them. The other rows tell whether `1,234` is one or a thousand."""
 
 import math
 import re
@@ -31,8 +31,9 @@ class Numbers:
                 return int(text)
             readings = self._readings(text, whole)
             if len(readings) > 1:
+                either = " or ".join(f"{reading:.12g}" for reading in sorted(readings))
                 raise Ambiguous(
-                    f"{name} is {shown(value)}, which could be {' or '.join(f'{r:.12g}' for r in sorted(readings))}; "
+                    f"{name} is {shown(value)}, which could be {either}; "
                     "save the numbers without thousands separators"
                 )
             if readings:

@@ -60,7 +60,7 @@ class Times:
                 return scale
         if self._usual_unit is None:
             raise Ambiguous(
-                f"{self._name} is {first:.12g}, which could be seconds, milliseconds or a spreadsheet's days; "
+                f"{self._name} is {first:.12g}, which could be seconds, milliseconds or days; "
                 f"name the column timestamp_s or timestamp_ms, or {_ISO_FIX}"
             )
         return UNITS[self._usual_unit]
@@ -96,7 +96,7 @@ class Times:
             self._zone = zone
         if zone != self._zone:
             raise BadRecord(
-                f"{self._name} is {shown(written)}, whose time zone cannot be set against that of the first row; "
+                f"{self._name} is {shown(written)}, whose time zone differs from the first row's; "
                 "give every time an offset such as +01:00, or none"
             )
         minutes = int(clock["hours"] or 0) * 60 + int(clock["minutes"] or 0)

@@ -1,0 +1,117 @@
+"""The schema for others to read: JSON Schema for editors, and the manual's reference page."""
+
+import inspect
+import json
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from llm_users import limits
+from llm_users.config.explain import sections_in
+from llm_users.config.lengths import DISTRIBUTIONS
+from llm_users.config.schema import Config
+from llm_users.config.values import Section
+
+Schema = dict[str, Any]
+
+_FIXED: Schema = {
+    "type": "object",
+    "properties": {"dist": {"const": "fixed"}, "value": {"type": "integer", "minimum": 1}},
+    "required": ["value"],
+    "additionalProperties": False,
+}
+_WEIGHTS: Schema = {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}}
+_WORDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "object": "mapping"}
+
+
+def json_schema() -> Schema:
+    """The schema of a file as it is written, which allows more spellings than a loaded Config has."""
+    schema = _loosen(Config.model_json_schema())
+    sections = schema["$defs"]
+    for section, key, spelling in (
+        ("Choice", "values", _WEIGHTS),
+        ("Empirical", "histogram", _WEIGHTS),
+        ("Empirical", "histogram", {"type": "array", "items": {"type": "array"}}),
+    ):
+        strict = sections[section]["properties"][key]
+        about = strict.pop("description")
+        sections[section]["properties"][key] = {"anyOf": [strict, spelling], "description": about}
+    sections["Target"]["properties"]["headers"]["additionalProperties"] = {
+        "type": ["string", "number", "boolean"]
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "llm-users config"}
+
+
+def _loosen(node: Any) -> Any:
+    """`dist` may be left out, so a length may fit more than one distribution."""
+    if isinstance(node, list):
+        return [_loosen(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _loosen(value) for key, value in node.items() if key not in ("title", "discriminator")}
+    if options := node.pop("oneOf", None):
+        node["anyOf"] = [*options, _FIXED] if {"$ref": "#/$defs/Normal"} in options else options
+    return node
+
+
+def markdown() -> str:
+    """docs/config.md: the prose of reference.md, with tables made from the schema and the limits."""
+    schema = json_schema()
+    lengths = [_table(model, schema, f"### dist: {name}") for name, model in DISTRIBUTIONS.items()]
+    return Template(files(__package__).joinpath("reference.md").read_text("utf-8")).safe_substitute(
+        keys="\n\n".join([_table(Config, schema, "## Top level"), *_tables_below(Config, schema, "")]),
+        lengths="\n\n".join(lengths),
+        **{
+            name: f"{value // limits.MIB} MiB" if name.endswith("BYTES") else f"{value:,}"
+            for name, value in vars(limits).items()
+            if name.isupper()
+        },
+    )
+
+
+def _tables_below(section: type[Section], schema: Schema, above: str) -> list[str]:
+    tables = []
+    for name, field in section.model_fields.items():
+        inner = next(sections_in(field.annotation), None)
+        # A scenario repeats keys that have their tables already.
+        if inner and inner not in DISTRIBUTIONS.values() and "scenarios" not in above:
+            tables.append(_table(inner, schema, f"{'###' if above else '##'} {above}{name}"))
+            tables += _tables_below(inner, schema, f"{above}{name}.")
+    return tables
+
+
+def _table(section: type[Section], schema: Schema, heading: str) -> str:
+    properties = schema["$defs"].get(section.__name__, schema)["properties"]
+    rows = [
+        heading,
+        "",
+        inspect.getdoc(section) or "",
+        "",
+        "| key | value | default | meaning |",
+        "|---|---|---|---|",
+    ]
+    for name, field in section.model_fields.items():
+        if name != "dist":
+            default = "required" if field.is_required() else _default(properties[name].get("default"))
+            rows.append(f"| `{name}` | {_kind(properties[name])} | {default} | {field.description} |")
+    return "\n".join(rows)
+
+
+def _default(value: Any) -> str:
+    if value is None or value in ([], {}):
+        return ""
+    return f"`{json.dumps(value).strip(chr(34)).removesuffix('.0')}`"
+
+
+def _kind(schema: Schema) -> str:
+    options = [option for option in schema.get("anyOf", []) if option.get("type") != "null"]
+    if _FIXED in options:
+        return "[length](#lengths)"
+    if "x-kind" in schema:
+        return str(schema["x-kind"])
+    if options:
+        return ", ".join(dict.fromkeys(", ".join(map(_kind, options)).split(", ")))
+    if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
+        return ", ".join(map(_default, choices))
+    kind = schema.get("type", "object")
+    return "list" if kind == "array" else _WORDS.get(kind, str(kind))
