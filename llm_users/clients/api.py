@@ -67,10 +67,10 @@ def prompt_text(request: Request) -> str:
     """What a raw-prompt API is sent: the prompt, or else the text of the messages."""
     if request.prompt or not request.messages:
         return request.prompt
-    return "\n\n".join(_content_text(message.get("content")) for message in request.messages)
+    return "\n\n".join(content_text(message.get("content")) for message in request.messages)
 
 
-def _content_text(content: Any) -> str:
+def content_text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
     return "" if content is None else str(content)

@@ -24,7 +24,13 @@ _SILENCE = (failures.TIMEOUT, failures.CONNECTION_RESET, failures.STREAM_CUT)
 
 
 def target_address(target: Target) -> Address:
-    return parse_address(target.url, 8000 if target.api.startswith("triton") else 80)
+    """The target's URL, with any ${NAME} in its query filled in."""
+    address = parse_address(target.url)
+    return (
+        address._replace(query=f"?{credentials(target).query}".replace(" ", "%20"))
+        if address.query
+        else address
+    )
 
 
 def scrubber(target: Target) -> Callable[[str], str]:
@@ -138,8 +144,8 @@ class Survey:
         self._mute = False
         self._waking = (502, 503) if address.host.endswith(".huggingface.cloud") else (503,)
 
-    def page(self, path: str, *, essential: bool = False) -> bytes | None:
-        """The body, or None. On an `essential` page, 503 is waited out and 401 is an error."""
+    def page(self, path: str, *, essential: bool = False, waits: bool = False) -> bytes | None:
+        """The body, or None. `waits` waits out a 503; `essential` also makes 401 or no server an error."""
         address = self._address._replace(path=path)
         status, body = 0, b""
 
@@ -153,7 +159,7 @@ class Survey:
                 if essential and failure.name not in _SILENCE:
                     raise
                 self._mute = failure.name == failures.TIMEOUT
-            if essential and status in self._waking:
+            if (essential or waits) and status in self._waking:
                 return f"status {status}, {one_line(scrubber(self._target)(error_words(body)), 120)}".strip(
                     ", "
                 )

@@ -84,6 +84,11 @@ class Pulse:
         if not self._users:
             self._timer.close()
 
+    def watched_until(self) -> float:
+        """Now, or the start of the pause that the loop is just coming out of."""
+        now = time.monotonic()
+        return self.since if now - self.since > _PAUSE else now
+
     def _beat(self) -> None:
         now = time.monotonic()
         gap, earlier_gap = now - self._last, self._last - self._before

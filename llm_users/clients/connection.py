@@ -81,6 +81,8 @@ class Connection:
         self._merged()
         self.reply = reply
         self._floor = reply.mark_sent()
+        if self.closed:
+            raise Failure(failures.CONNECTION_RESET, "The server hung up as soon as it had accepted")
         self.session.start(call, reply)
 
     def write(self, data: bytes) -> None:

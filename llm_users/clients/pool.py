@@ -69,7 +69,8 @@ class Pool:
             else:
                 deadline, failure = reply.deadline()
                 connection = self._open(deadline - monotonic(), failure)
-                reply.connect, reply.now = connection.setup, monotonic()
+                # The wait for the server is not our lateness, but a pause of ours during it is.
+                reply.connect, reply.now = connection.setup, max(reply.now, PULSE.watched_until())
             if reply.due is not None and reply.due > monotonic():
                 try:
                     sleep_until(reply.due)
@@ -121,7 +122,7 @@ class Pool:
             return False
         if connection.unread:
             return True
-        at_once = min(reply.ended, max(PULSE.since, reply.sent)) - reply.sent < _AT_ONCE + connection.setup
+        at_once = min(reply.ended, PULSE.watched_until()) - reply.sent < _AT_ONCE + connection.setup
         return at_once and (reply.sent - connection.idle_since > _IDLE or not self._reuse_works)
 
     def _put_back(self, connection: Connection) -> None:

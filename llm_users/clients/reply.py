@@ -93,6 +93,12 @@ class Reply:
             self.done, self.ended = True, self.now
             self._over.set()
 
+    def end_whole(self) -> None:
+        """Like `end`, but a reply with no output of any kind has failed."""
+        if not (self.times or self.text or any(self.pieces) or self.thoughts or self.output_tokens):
+            raise Failure(failures.EMPTY_REPLY, "The stream was empty: it ended before any token")
+        self.end()
+
     def fail(self, error: Exception) -> None:
         """End with a Failure. Any other exception is a bug of ours."""
         if self.done:

@@ -53,10 +53,8 @@ class Address(NamedTuple):
         return self.origin + self.path
 
 
-def parse_address(url: str, bare_port: int = 80) -> Address:
-    """A URL with no scheme is HTTP, on `bare_port` if it names no port either."""
-    bare = "://" not in url
-    scheme, _, rest = (f"http://{url}" if bare else url).strip().partition("://")
+def parse_address(url: str) -> Address:
+    scheme, _, rest = (url if "://" in url else f"http://{url}").strip().partition("://")
     authority, slash, tail = rest.partition("/")
     shown = f"{scheme}://{authority.rpartition('@')[2]}{slash}{tail}"
     try:
@@ -64,7 +62,7 @@ def parse_address(url: str, bare_port: int = 80) -> Address:
         host = (parts.hostname or "").encode("idna").decode()
         if parts.scheme not in _PORTS or not host or not host.isprintable() or " " in host:
             raise ValueError("it needs a host, after http://, https://, grpc:// or grpcs://")
-        port = parts.port or (bare_port if bare else _PORTS[parts.scheme])
+        port = parts.port or _PORTS[parts.scheme]
     except ValueError as error:
         raise InputError(f"Cannot use the URL {shown.partition('?')[0]}: {error}.") from None
     query = f"?{quote(parts.query, _URL_SAFE)}" if parts.query else ""
@@ -74,6 +72,7 @@ def parse_address(url: str, bare_port: int = 80) -> Address:
 class Proxy(NamedTuple):
     address: Address
     variable: str
+    url: str
     authorization: str
     """A whole header line, or nothing."""
     secrets: tuple[str, ...]
@@ -94,11 +93,11 @@ def find_proxy(address: Address) -> Proxy | None:
         )
     login, _, place = url.split("://", 1)[-1].rpartition("@")
     if not login:
-        return Proxy(parse_address(place), variable, "", ())
+        return Proxy(parse_address(place), variable, url, "", ())
     user, _, password = map(unquote, login.partition(":"))
     basic = base64.b64encode(f"{user}:{password}".encode()).decode()
     secrets = (basic, password) if password else (basic,)
-    return Proxy(parse_address(place), variable, f"Proxy-Authorization: Basic {basic}\r\n", secrets)
+    return Proxy(parse_address(place), variable, url, f"Proxy-Authorization: Basic {basic}\r\n", secrets)
 
 
 def _exempt(address: Address, no_proxy: str) -> bool:
