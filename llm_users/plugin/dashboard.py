@@ -4,6 +4,7 @@ In a single process these routes share the loop that reads tokens. So the run is
 whoever is watching, and every viewer gets the same encoded answer.
 """
 
+import copy
 import json
 import logging
 import math
@@ -19,7 +20,7 @@ from jinja2 import ChoiceLoader, DictLoader, TemplateNotFound
 from llm_users.config import Config, dump_config
 from llm_users.errors import InputError
 from llm_users.metrics import Tally
-from llm_users.reports import html, html_live, html_tables, prometheus
+from llm_users.reports import html, html_live, html_tables, prometheus, tables
 from llm_users.reports.folder import ResultsFolder
 from llm_users.reports.html_charts import SERVER_FIGURES
 from llm_users.run_info import RunInfo
@@ -97,17 +98,15 @@ class _Monitor:
             **{name: server.get(name) for name in SERVER_FIGURES},
             "in_flight": run.in_flight,
             "cpu": run.cpu,
-            "failures": {kind: error["count"] for kind, error in run.tally.errors.items()},
         }
         if now > run.info.start:
             self._history.add(now - run.info.start, self._reading)
         return self._reading
 
     def metrics(self) -> str:
-        if (run := self.run()) is None:
-            return prometheus.exposition()
-        reading = (self._reading or self._read(run)) if run.running else None
-        return prometheus.exposition(reading, (run.tally.counts, run.tally.errors, run.tally.generator()))
+        run = self.run()
+        reading = (self._reading or self._read(run)) if run and run.running else None
+        return prometheus.exposition(run.tally if run else None, reading)
 
     def state(self) -> bytes:
         run = self.run()
@@ -128,7 +127,7 @@ class _Monitor:
             top.update(
                 verdict=(search or summary)["verdict"],
                 tone=html.verdict_tone(summary, search),
-                warnings=summary["warnings"],
+                warnings=tables.warnings(summary, search),
                 tiles=html_tables.headline_tiles(summary),
             )
         target, parts = run.config.target, html.templates().get_template("parts.html").module
@@ -154,12 +153,18 @@ def _saved(run: Watched, name: str) -> dict[str, Any] | None:
 
 
 def _report_so_far(run: Watched) -> str:
-    summary = run.tally.summary()
+    tally = copy.copy(run.tally)
+    if run.running:
+        # Seen as a run that was stopped just now; as `incomplete`, it would warn of lost records.
+        over = run.info.measured_to is not None and run.info.measured_to < time.time()
+        end = run.info.measured_to if over else None
+        tally.run = msgspec.structs.replace(run.info, status="interrupted", measured_to=end)
+    summary = tally.summary()
     if run.running:
         summary["verdict"] = "The run is still going: these are the figures of the requests that have ended."
         summary["status"] = "running"
     gevent.sleep(_BREATH)
-    charts = run.tally.charts()
+    charts = tally.charts()
     gevent.sleep(_BREATH)
     config = dump_config(run.config)
     gevent.sleep(_BREATH)

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from llm_users import __version__
 from llm_users.metrics.wording import number, percent, plural
-from llm_users.reports import html_charts, html_tables
+from llm_users.reports import html_charts, html_tables, tables
 from llm_users.text import printable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 ASSETS = Path(__file__).with_name("assets")
+_PROMPTS = ("input_tokens", "cached_tokens")
 
 
 @cache
@@ -73,20 +74,22 @@ def render(
         began=datetime.fromtimestamp(summary["start"], UTC).strftime("%Y-%m-%d %H:%M UTC"),
         verdict=(search or summary)["verdict"],
         tone=verdict_tone(summary, search),
-        warnings=list(dict.fromkeys([*(search["warnings"] if search else []), *summary["warnings"]])),
+        warnings=tables.warnings(summary, search),
         tiles=html_tables.headline_tiles(headline, search),
         headline=headline,
         figures=html_tables.figures(headline),
         stages=html_tables.groups("Load", [(stage["load"], stage) for stage in stages]),
-        scenarios=html_tables.groups("Scenario", list(scenarios.items()) if len(scenarios) > 1 else []),
-        turns=html_tables.groups("Turn", [(str(turn["turn"]), turn) for turn in summary["turns"]]),
+        scenarios=html_tables.groups(
+            "Scenario", list(scenarios.items()) if len(scenarios) > 1 else [], _PROMPTS
+        ),
+        turns=html_tables.groups("Turn", [(str(turn["turn"]), turn) for turn in summary["turns"]], _PROMPTS),
         timelines=html_charts.run_timelines(timeline, axis, summary["slo"]),
         server=html_charts.server_timelines(server, timeline["start"], axis),
         distributions=html_charts.distributions(charts["distributions"], summary),
         scatters=html_charts.scatters(charts["scatter"], summary["slo"]),
         curves=html_charts.curves(stages, summary["slo"]),
         failures=html_tables.failures(summary["errors"], summary["requests"]),
-        tester=html_tables.tester(summary),
+        facts=tables.facts(summary, search),
         config_yaml=config_yaml,
     )
 

@@ -1,7 +1,7 @@
 """Descriptions of charts, as plain data that assets/charts.js draws."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
+from itertools import cycle, pairwise
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -135,7 +135,7 @@ def run_axis(timeline: dict[str, Any], stages: Sequence[Group]) -> TimeAxis:
     spans = [span(s["load"], s["start_s"], s["start_s"] + (s["duration_s"] or 0)) for s in stages]
     if timeline["measured_from_s"] > 0:
         spans.append(span("warm-up", 0, timeline["measured_from_s"], shaded=True))
-    if timeline["measured_to_s"] is not None and timeline["measured_to_s"] < end:
+    if starts and timeline["measured_to_s"] <= starts[-1]:
         spans.append(span("drain", timeline["measured_to_s"], end, shaded=True))
     return TimeAxis([round(start + step / 2, 3) for start in starts], end, spans)
 
@@ -145,9 +145,12 @@ def run_timelines(timeline: dict[str, Any], axis: TimeAxis, slo: dict[str, Any])
     rates = {
         name: [round(count / step, 3) for count in counts] for name, counts in timeline["errors"].items()
     }
+    # Warm-up requests are only counted, so how many of them succeeded is not known.
+    outcomes = zip(timeline["t"], timeline["ok_per_s"], strict=True)
+    ok = [rate if start >= timeline["measured_from_s"] else None for start, rate in outcomes]
     return [
         *latency_timelines(timeline, axis, slo["bounds"]),
-        *load_timelines(timeline, axis, slo["required_attainment"]),
+        *load_timelines(timeline | {"ok_per_s": ok}, axis, slo["required_attainment"]),
         *failure_timeline(rates, axis),
     ]
 
@@ -158,7 +161,7 @@ def server_timelines(samples: Sequence[dict[str, Any]], start: float, axis: Time
     size = -(-len(inside) // _SERVER_POINTS) or 1
     chunks = [inside[at : at + size] for at in range(0, len(inside), size)]
     times = [round(chunk[len(chunk) // 2]["time"] - start, 3) for chunk in chunks]
-    usual = median([after - before for before, after in zip(times, times[1:], strict=False)] or [0])
+    usual = median([after - before for before, after in pairwise(times)] or [0])
     x: list[float] = []
     figures: dict[str, list[float | None]] = {name: [] for name in SERVER_FIGURES}
     for time, chunk in zip(times, chunks, strict=True):
@@ -171,10 +174,11 @@ def server_timelines(samples: Sequence[dict[str, Any]], start: float, axis: Time
     return server_view(figures, axis._replace(x=x))
 
 
-def _x_axis(least: float, most: float, label: str) -> dict[str, Any]:
-    if least > 0 and most > 10 * least:
+def _x_axis(least: float, most: float, label: str, spread: float) -> dict[str, Any]:
+    """A log scale where the largest value is over `spread` times the smallest."""
+    if least > 0 and most > spread * least:
         return {"x_kind": "log", "x_range": [least / 1.15, most * 1.15], "x_label": f"{label}, log scale"}
-    margin = max((most - least) * 0.06, most * 0.01) or 1
+    margin = max((most - least) * 0.06, most * 0.05) or 1
     return {"x_kind": "linear", "x_range": [max(least - margin, 0), most + margin], "x_label": label}
 
 
@@ -190,7 +194,7 @@ def distributions(histograms: dict[str, Any], summary: Group) -> list[Chart]:
         bars = series("share", "blue", [*percents([count / total for count in counts]), 0], "bars")
         slo = [b for b in _slo_bound("x", summary["slo"]["bounds"], metric) if b["value"] <= 1.5 * edges[-1]]
         marks = [_bound("x", stats[name], f"{name} {number(stats[name])}", "soft") for name in ("p50", "p99")]
-        frame = _x_axis(edges[0], max([edges[-1], *(bound["value"] for bound in slo)]), "ms")
+        frame = _x_axis(edges[0], max([edges[-1], *(bound["value"] for bound in slo)]), "ms", 4)
         unit = "% of gaps" if metric == "itl_ms" else "% of requests"
         charts.append(_chart(_TITLES[metric], unit, edges, [bars], bounds=slo + marks, **frame))
     return charts
@@ -203,7 +207,7 @@ def scatters(sample: dict[str, list[Any]], slo: dict[str, Any]) -> list[Chart]:
     for metric, length, words in ((first, "input_tokens", "prompt"), ("e2e_ms", "output_tokens", "reply")):
         rows = zip(sample[length], sample[metric], sample["scenario"], strict=True)
         dots = sorted(row for row in rows if None not in row)
-        if not dots:
+        if not dots or (charts and dots[0][0] == dots[-1][0]):
             continue
         names = sorted({name for _, _, name in dots})
         if len(names) == 1 or len(names) > len(_COLOURS):
@@ -214,7 +218,7 @@ def scatters(sample: dict[str, list[Any]], slo: dict[str, Any]) -> list[Chart]:
                 for name, colour in zip(names, _COLOURS, strict=False)
             ]
         x = [dot[0] for dot in dots]
-        frame = _x_axis(x[0], x[-1], f"{words} tokens")
+        frame = _x_axis(x[0], x[-1], f"{words} tokens", 30)
         title, bounds = f"{LABELS[metric]} against {words} length", _slo_bound("y", slo["bounds"], metric)
         charts.append(_chart(title, "ms", x, lines, bounds=bounds, **frame))
     return charts

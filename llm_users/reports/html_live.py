@@ -20,7 +20,7 @@ _POINTS = 360
 _SHORTEST_AXIS = 30
 
 Reading = dict[str, Any]
-"""`Tally.recent`, with `in_flight`, `cpu`, the server's figures, and `failures`: the totals by kind."""
+"""`Tally.recent`, with `in_flight`, `cpu` and the server's figures."""
 
 
 class History:
@@ -29,13 +29,17 @@ class History:
     def __init__(self) -> None:
         self.times: list[float] = []
         self.columns: dict[tuple[str, ...], list[Any]] = {}
+        self._failures: dict[str, float] = defaultdict(float)
         self._stride = 1
         self._offered = 0
 
     def add(self, elapsed: float, reading: Reading) -> None:
         row = {(name,): reading[name] for name in ("output_tokens_per_s", "requests_per_s", "attainment")}
         row |= {(name,): reading[name] for name in ("in_flight", "cpu", *SERVER_FIGURES)}
-        row |= {("failures", kind): count for kind, count in reading["failures"].items()}
+        passed = elapsed - (self.times[-1] if self.times else 0)
+        for kind, count in reading["errors"].items():
+            self._failures[kind] += count / max(reading["seconds"], 1) * passed
+        row |= {("failures", kind): total for kind, total in self._failures.items()}
         row |= {(m, name): reading[m][name] for m in LATENCIES if reading[m] for name in PERCENTILES}
         # The newest reading is always on show, but only every `stride`th one stays.
         if self._offered and (self._offered - 1) % self._stride:
@@ -44,7 +48,7 @@ class History:
         self._offered += 1
         for key in row.keys() - self.columns.keys():
             self.columns[key] = [None] * len(self.times)
-        self.times.append(round(elapsed, 1))
+        self.times.append(round(elapsed, 3))
         for key, column in self.columns.items():
             column.append(row.get(key))
         if len(self.times) > _POINTS:
@@ -58,11 +62,11 @@ class History:
             figures[name] = figures[name] | {part[0]: column} if part else column
         return figures
 
-    def per_second(self, totals: list[int | None]) -> list[float]:
+    def per_second(self, totals: list[float | None]) -> list[float]:
         """Rates from running totals, so that thinning the history loses no burst of failures."""
         counts, times = [0, *(total or 0 for total in totals)], [0.0, *self.times]
         return [
-            round(max(counts[i + 1] - counts[i], 0) / max(times[i + 1] - times[i], 0.1), 2)
+            round((counts[i + 1] - counts[i]) / max(times[i + 1] - times[i], 0.1), 2)
             for i in range(len(totals))
         ]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llm_users.metrics.wording import LABELS, number, percent, plural
+from llm_users.reports import tables
 
 Group = dict[str, Any]
 """The figures of a run, a stage, a scenario or a turn, as in summary.json."""
@@ -16,12 +17,6 @@ _ROWS = (
     *("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "ms_per_output_token", "ttft_est_ms", "tpot_est_ms"),
     *("input_tokens", "output_tokens", "cached_tokens"),
 )
-_COUNTED_BY = {
-    "server": "by the server",
-    "tokenizer": "by the tokenizer",
-    "estimate": "by estimate",
-    "events": "as events",
-}
 
 
 class Tile(NamedTuple):
@@ -103,7 +98,7 @@ def headline_tiles(group: Group, search: dict[str, Any] | None = None) -> list[T
     tiles.append(Tile("Failed", percent(group["error_rate"]), "", detail, _failure_tone(group)))
     if (cost := group.get("cost")) and cost["per_million_output_tokens"] is not None:
         price = number(cost["per_million_output_tokens"])
-        tiles.append(Tile("Cost", price, "", "for a million output tokens"))
+        tiles.append(Tile("Cost of a million", price, "", "output tokens"))
     return tiles
 
 
@@ -154,17 +149,21 @@ def _result(group: Group) -> Cell:
         return Cell("not trusted", "the tester was the limit", "warn prose")
     if passed(group) is None:
         return Cell("-", style="prose")
+    growing = group.get("rate") and not group["to"] and group["queue"]["growing"]
+    why = group.get("reason") or ("the queue kept growing" if growing else "")
     if passed(group):
-        return Cell("met", style="good prose")
-    return Cell("missed", group.get("reason") or "; ".join(group["slo"]["reasons"]), "bad prose")
+        return Cell("met", why, "warn prose" if why else "good prose")
+    return Cell("missed", why, "bad prose")
 
 
-def groups(title: str, named: Sequence[tuple[str, Group]]) -> Table:
-    """A row for each stage, scenario or turn."""
+def groups(title: str, named: Sequence[tuple[str, Group]], lengths: Sequence[str] = ()) -> Table:
+    """A row for each stage, scenario or turn, with the mean of each metric in `lengths`."""
     members = [group for _, group in named]
     shown = [(metric, name) for metric in _latencies(members) for name in ("p50", "p99")]
+    means = [metric for metric in lengths if any(group["metrics"].get(metric) for group in members)]
     judged = any(group["slo"]["required_attainment"] is not None for group in members)
     head = [Cell(title), Cell("sent"), Cell("failed"), Cell("requests/s"), Cell("output", "tokens/s")]
+    head += [Cell(LABELS[metric].split()[0], "tokens, mean") for metric in means]
     head += [Cell(LABELS[metric], f"{name}, ms") for metric, name in shown]
     head += [Cell("within", "the SLO"), Cell("result", style="prose")] if judged else []
     rows = []
@@ -175,6 +174,7 @@ def groups(title: str, named: Sequence[tuple[str, Group]]) -> Table:
             Cell(percent(group["error_rate"]), style=_failure_tone(group)),
             Cell(number(group["throughput"]["requests_per_s"])),
             Cell(number(group["throughput"]["output_tokens_per_s"])),
+            *(Cell(_statistic(group, metric, "mean")) for metric in means),
             *(Cell(_statistic(group, metric, name)) for metric, name in shown),
         ]
         rows.append([*row, Cell(percent(group["slo"]["attainment"])), _result(group)] if judged else row)
@@ -196,53 +196,16 @@ def failures(errors: dict[str, Any], requests: dict[str, int]) -> Table:
     return Table(head, rows)
 
 
-def tester(summary: dict[str, Any]) -> Table:
-    """How far the tester itself can have moved the figures."""
-    health = summary["generator"]
-    counted = ", ".join(_COUNTED_BY.get(way, way) for way in summary["tokens"]["counted_by"])
-    cells = {
-        "Figures": Cell("trusted", style="good") if health["trusted"] else Cell("not trusted", style="bad"),
-        "processes": Cell(number(health["processes"])),
-        "CPU, mean": Cell(percent(health["cpu_mean"])),
-        "CPU, peak": Cell(percent(health["cpu_max"])),
-        "send lag p99, ms": Cell(number(health["send_lag_p99_ms"])),
-        "touched by lateness": Cell(plural(health["touched"], "request")),
-        "token times": Cell(f"{health['clock']} clock"),
-        "tokens counted": Cell(counted or "-"),
-    }
-    return Table([Cell(name) for name in cells], [list(cells.values())])
-
-
-def _signed(figure: dict[str, Any], key: str) -> str:
-    if figure[key] is None:
-        return "-"
-    return f"{figure[key] * 100:+.1f}%" if figure["relative"] else f"{figure[key] * 100:+.2f} points"
-
-
 def changes(comparison: dict[str, Any]) -> Table:
-    """A row for each figure compared. The pictures of relative changes share one scale."""
+    """The console's table of a comparison, with a picture of each relative change on one scale."""
     tolerance, compared = comparison["tolerance"], comparison["figures"]
     drawn = [f for f in compared if f["relative"] and None not in (f["change"], f["low"], f["high"])]
     reach = max([3 * tolerance, 0.01, *(min(abs(f[end]), 1) for f in drawn for end in ("low", "high"))])
-    rows = []
-    for figure in compared:
-        show, unit = (percent, "") if figure["unit"] == "share" else (number, f" ({figure['unit']})")
-        tone = COMPARISON_TONES[figure["verdict"]]
-        picture = None
+    plain, rows = tables.comparison(comparison), []
+    for figure, (*texts, verdict) in zip(compared, plain.rows, strict=True):
+        tone, picture = COMPARISON_TONES[verdict], None
         if figure in drawn:
             value, low, high = (max(-1, min(1, figure[key] / reach)) for key in ("change", "low", "high"))
             picture = Interval(value, low, high, tolerance / reach)
-        known = figure["low"] is not None and figure["high"] is not None
-        rows.append(
-            [
-                Cell(figure["label"] + unit, figure["stage"] or ""),
-                Cell(show(figure["base"])),
-                Cell(show(figure["new"])),
-                Cell(_signed(figure, "change"), style=tone),
-                Cell(f"{_signed(figure, 'low')} to {_signed(figure, 'high')}" if known else "-"),
-                Cell("", style=tone, interval=picture),
-                Cell(figure["verdict"], style=tone),
-            ]
-        )
-    head = ("Figure", "base", "new", "change", "interval", "", "verdict")
-    return Table([Cell(text) for text in head], rows)
+        rows.append([*map(Cell, texts), Cell("", style=tone, interval=picture), Cell(verdict, style=tone)])
+    return Table([*map(Cell, plain.header[:-1]), Cell(""), Cell(plain.header[-1])], rows)

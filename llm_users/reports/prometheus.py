@@ -1,8 +1,8 @@
 """A run's live figures in Prometheus's text format."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
+from llm_users.metrics import Tally
 from llm_users.reports.html_live import WINDOW, Reading
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -40,9 +40,12 @@ def _labelled(label: str, values: Mapping[str, float]) -> list[tuple[str, float]
     return [(f'{{{label}="{key.translate(_ESCAPES)}"}}', value) for key, value in values.items()]
 
 
-def _totals(counts: Mapping[str, int], errors: Mapping[str, Any], health: Mapping[str, Any]) -> Iterator[str]:
-    ended = {status: count for status, count in counts.items() if status != "sent"}
-    kinds = {kind: error["count"] for kind, error in errors.items()}
+def _totals(tally: Tally) -> Iterator[str]:
+    ended = {status: count for status, count in tally.counts.items() if status != "sent"}
+    kinds = {kind: error["count"] for kind, error in tally.errors.items()}
+    health, (tokens_in, tokens_out) = tally.generator(), tally.tokens
+    yield from _family("input_tokens_total", "Input tokens in the measured time.", [("", tokens_in)])
+    yield from _family("output_tokens_total", "Output tokens in the measured time.", [("", tokens_out)])
     yield from _family("requests_total", "Requests of this run, by fate.", _labelled("status", ended))
     yield from _family("failures_total", "Failed and dropped requests, by kind.", _labelled("kind", kinds))
     yield from _family(
@@ -60,14 +63,11 @@ def _recent(reading: Reading) -> Iterator[str]:
             yield from _family(name, f"{about}, {_RECENT}.", _labelled("percentile", seconds))
 
 
-def exposition(
-    reading: Reading | None = None,
-    totals: tuple[Mapping[str, int], Mapping[str, Any], Mapping[str, Any]] | None = None,
-) -> str:
-    """`reading` is None between runs; `totals` are the last run's `requests`, `errors` and `generator`."""
+def exposition(tally: Tally | None, reading: Reading | None) -> str:
+    """`tally` is None before the first run, and `reading` whenever no run is under way."""
     lines = [*_family("running", "1 while a run is under way.", [("", reading is not None)])]
-    if totals:
-        lines += _totals(*totals)
+    if tally:
+        lines += _totals(tally)
     if reading:
         lines += _recent(reading)
     return "".join(lines)

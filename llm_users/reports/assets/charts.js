@@ -17,10 +17,10 @@ const Charts = (() => {
   const precise = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4 });
   const compact = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4, notation: "compact" });
 
-  function clock(seconds) {
+  function clock(seconds, longest) {
     const two = (part) => String(Math.floor(part)).padStart(2, "0");
-    if (seconds < 60) return `${precise.format(seconds)} s`;
-    if (seconds < 3600) return `${Math.floor(seconds / 60)}:${two(seconds % 60)}`;
+    if (longest <= 180) return `${precise.format(seconds)} s`;
+    if (longest < 3600) return `${Math.floor(seconds / 60)}:${two(seconds % 60)}`;
     return `${Math.floor(seconds / 3600)}:${two((seconds / 60) % 60)}:${two(seconds % 60)}`;
   }
 
@@ -31,7 +31,9 @@ const Charts = (() => {
     ctx.font = canvasFont();
     ctx.textAlign = align;
     ctx.textBaseline = "bottom";
-    ctx.fillStyle = colour(name);
+    ctx.setLineDash([]);
+    Object.assign(ctx, { fillStyle: colour(name), strokeStyle: colour("card"), lineWidth: 3 * uPlot.pxRatio, lineJoin: "round" });
+    ctx.strokeText(text, x, y);
     ctx.fillText(text, x, y);
   }
 
@@ -152,6 +154,7 @@ const Charts = (() => {
   function options(state, width) {
     const { spec } = state;
     const time = spec.x_kind === "time";
+    const when = (seconds) => clock(seconds, state.spec.x_range[1]);
     const axis = {
       font: FONT,
       stroke: () => colour("soft"),
@@ -165,7 +168,7 @@ const Charts = (() => {
       return values.map((value) => (decades <= 1 || keep.test(value.toExponential(0)) ? value : null));
     };
     const x = { ...axis, size: 24, space: 64 };
-    if (time) Object.assign(x, { incrs: TIME_STEPS, values: (_, values) => values.map(clock) });
+    if (time) Object.assign(x, { incrs: TIME_STEPS, values: (_, values) => values.map(when) });
     else Object.assign(x, { label: spec.x_label, labelFont: FONT, labelSize: 16 });
     if (spec.x_kind === "log") x.filter = logFilter;
     return {
@@ -178,7 +181,7 @@ const Charts = (() => {
       },
       axes: [x, { ...axis, size: 48, space: 30, ...(spec.y_log ? { filter: logFilter } : {}) }],
       series: [
-        { label: " ", value: (_, value) => (value == null ? "" : time ? clock(value) : `at ${precise.format(value)}`) },
+        { label: " ", value: (_, value) => (value == null ? "" : time ? when(value) : `at ${precise.format(value)}`) },
         ...spec.series.map((series) => line(series, spec)),
       ],
       legend: { markers: { width: 0, fill: (_, index) => colour(spec.series[index - 1]?.colour) } },

@@ -1,0 +1,194 @@
+import re
+
+import pytest
+
+from llm_users.config import dump_config
+from llm_users.metrics.wording import number
+from llm_users.reports.html import render, render_comparison
+from llm_users.run_info import WorkerInfo
+from tests.support.pages import MARKUP, SLO, Page, report_of, samples, searched, sweep, with_markup
+from tests.support.records import START, failure, record, run_of, synthetic_run
+
+
+@pytest.fixture(scope="module")
+def swept():
+    run = sweep()
+    return run.summary(), Page(report_of(run, samples(range(60))))
+
+
+def verdict_class(page):
+    return next(attrs["class"] for _, attrs in page.tags if attrs.get("class", "").startswith("verdict"))
+
+
+def test_the_verdict_comes_first_and_the_sections_in_order(swept):
+    summary, page = swept
+    assert page.text.index(summary["verdict"]) < page.text.index("Headline figures")
+    assert page.headings == [
+        "Headline figures, all stages together",
+        "Stages",
+        "Scenarios",
+        "Turns of the conversations",
+        "Timelines",
+        "The server's view",
+        "Latency distributions",
+        "Latency against length",
+        "Latency against throughput",
+        "Failures",
+        "For the record",
+        "How to repeat this run",
+    ]
+    assert "llm-users run config.yaml" in page.text
+    assert "workload.salt=0" in page.text
+
+
+def test_nothing_is_loaded_from_elsewhere(swept):
+    addresses = [attrs[key] for _, attrs in swept[1].tags for key in ("src", "href") if key in attrs]
+    assert addresses == ["data:,"]
+    assert not re.search(r"@import|url\(", report_of(run_of([record()])))
+
+
+def test_tables_hold_the_summarys_figures_with_intervals_and_marks(swept):
+    summary, page = swept
+    median, interval = summary["metrics"]["ttft_ms"]["p50"], summary["intervals"]["ttft_ms.p50"]
+    assert (
+        page.row("TTFT (ms)")[3]
+        == f"{number(median)} {number(interval['low'])} to {number(interval['high'])}"
+    )
+    few, many = (stage["metrics"]["ttft_ms"]["p99"] for stage in summary["stages"][::3])
+    assert f"{number(few)}*" in page.row("5 requests/s")
+    assert number(many) in page.row("30 requests/s")
+    assert page.row("5 requests/s")[-1] == "met"
+    assert page.row("30 requests/s")[-1].startswith("missed")
+    assert page.row("rag")[1] == str(summary["scenarios"]["rag"]["requests"]["sent"])
+    assert page.row("http_429")[1::2] == [str(summary["requests"]["failed"]), "Model is overloaded"]
+
+
+def test_the_curve_has_a_point_for_each_stage_and_the_slo(swept):
+    summary, page = swept
+    curve = page.chart("(TTFT)", -1)
+    assert [(point["x"], point["y"]) for point in curve["points"]] == [
+        (stage["throughput"]["output_tokens_per_s"], stage["metrics"]["ttft_ms"]["p95"])
+        for stage in summary["stages"]
+    ]
+    assert [point["colour"] for point in curve["points"]] == ["good", "good", "good", "bad"]
+    assert [bound["value"] for bound in curve["bounds"]] == [250]
+
+
+def test_the_curve_bends_back_where_more_load_gave_less_throughput():
+    run = sweep()
+    tally = run.tally()
+    summary = tally.summary()
+    for stage, speed in zip(summary["stages"], (100, 200, 400, 300), strict=True):
+        stage["throughput"]["output_tokens_per_s"] = speed
+    curve = Page(render(summary, tally.charts(), "", [], None)).chart("(TTFT)", -1)
+    assert curve["x"] == [100, 200, 300, 400]
+    assert [curve["x"][index] for index in curve["path"]] == [100, 200, 400, 300]
+
+
+def test_the_servers_view_shares_the_time_axis_and_its_marks(swept):
+    queue, ttft = swept[1].chart("Server queue"), swept[1].chart("(TTFT)")
+    assert (queue["x_range"], queue["spans"]) == (ttft["x_range"], ttft["spans"])
+    assert [(span["label"], span["start"]) for span in ttft["spans"]][1::3] == [
+        ("10 requests/s", 15),
+        ("drain", 60),
+    ]
+    assert (queue["x"][10], queue["series"][0]["values"][10]) == (10, 3)
+    assert set(swept[1].chart("KV cache")["series"][0]["values"]) == {25}
+
+
+def test_failed_scrapes_leave_a_hole_and_unknown_figures_no_chart():
+    scraped = [{"time": START + at, "queue": 2, "batch": None} for at in (-5, 0, 1, 2, 8, 9)]
+    page = Page(report_of(run_of([record(at) for at in range(10)]), scraped))
+    assert page.chart("Server queue")["series"][0]["values"] == [2, 2, 2, None, 2, 2]
+    assert [chart["title"] for chart in page.charts if "Server" in chart["title"]] == ["Server queue"]
+
+
+def test_warm_up_is_shaded_and_not_drawn_as_failing():
+    page = Page(report_of(run_of([record(at, warmup=at < 3) for at in range(8)], warmup=3, duration=5)))
+    rate = page.chart("Request rate")
+    assert rate["spans"][0] == {"label": "warm-up", "start": 0, "end": 3, "shaded": True}
+    assert [series["values"] for series in rate["series"]] == [[1] * 8, [None] * 3 + [1] * 5]
+
+
+def test_a_search_leads_with_its_capacity_and_the_figures_at_that_load():
+    run, search = searched()
+    page = Page(report_of(run, search=search))
+    assert search["verdict"] in page.text
+    assert run.summary()["verdict"] not in page.text
+    assert page.headings[:2] == ["Headline figures at 16 requests/s", "Steps of the search"]
+    assert page.row("TTFT (ms)")[8] == str(search["steps"][2]["requests"]["ok"])
+    assert search["steps"][3]["reason"] in page.row("32 requests/s")[-1]
+    assert "llm-users search config.yaml" in page.text
+
+
+def test_a_run_of_failures_shows_no_latency():
+    page = Page(report_of(run_of([failure(at, f"http_{500 + at}") for at in range(9)], SLO)))
+    assert verdict_class(page) == "verdict bad"
+    assert not [chart for chart in page.charts if chart["unit"] == "ms"]
+    kinds = page.chart("Failures by kind")["series"]
+    assert kinds[-1]["label"] == "others"
+    assert sum(sum(kind["values"]) for kind in kinds) == 9
+
+
+def test_a_run_that_does_not_stream_shows_what_it_can_measure():
+    page = Page(report_of(synthetic_run(streams=False, duration=10)))
+    assert "TTFT, TPOT and ITL could not be measured" in page.text
+    assert page.row("e2e per token (ms)")
+    assert page.chart("e2e against prompt length")["x"]
+    assert not [chart for chart in page.charts if re.search("TTFT|TPOT|ITL", chart["title"])]
+
+
+@pytest.mark.parametrize(
+    ("records", "info", "tone"),
+    [
+        ([record()], {}, "good"),
+        ([], {}, "bad"),
+        ([record()], {"status": "interrupted"}, "warn"),
+        ([record()], {"status": "incomplete", "workers": {"a": WorkerInfo(lost=True)}}, "warn"),
+        ([record(at / 10, touched=True, late_ms=80) for at in range(50)], {}, "warn"),
+    ],
+)
+def test_only_a_whole_trusted_run_is_green(records, info, tone):
+    run = run_of(records, **info)
+    page, summary = Page(report_of(run)), run.summary()
+    assert verdict_class(page) == f"verdict {tone}"
+    assert all(
+        warning in page.text for warning in [*summary["warnings"], summary["generator"]["message"] or ""]
+    )
+    assert not re.search(r"\b(None|nan|inf)\b", page.text)
+
+
+def test_text_from_servers_and_users_stays_text():
+    page = Page(report_of(with_markup()))
+    assert "img" not in [tag for tag, _ in page.tags]
+    assert page.row(MARKUP)
+    assert page.chart("Failures by kind")["series"][0]["label"] == MARKUP
+    assert not re.search("[\u202e\x1b]", page.text)
+
+
+def test_the_size_is_bounded_however_long_and_varied_the_run():
+    """Past the size of every sample and table, more requests add only digits."""
+    day = 86_400
+    records = [record(at * 8, 50 + at % 997, scenario=f"s{at % 6}", turn=1 + at % 40) for at in range(10_000)]
+    records += [failure(at * 80, f"kind_{at}", "x" * 5000) for at in range(1000)]
+    run = run_of(records, duration=day)
+    tally = run.tally()
+    source = render(tally.summary(), tally.charts(), dump_config(run.config), samples(range(day)), None)
+    assert len(source.encode()) < 1_000_000
+    assert 400 < len(Page(source).chart("Server queue")["x"]) <= 500
+
+
+def test_a_comparison_shows_each_change_with_its_interval():
+    figure = {"label": "TTFT p50", "unit": "ms", "stage": None, "base": 100, "new": 120, "relative": True}
+    figures = [
+        figure | {"change": 0.2, "low": 0.1, "high": 0.3, "verdict": "worse"},
+        figure | {"stage": MARKUP, "change": None, "low": None, "high": None, "verdict": "too little data"},
+    ]
+    comparison = {"result": "worse", "verdict": "It got slower.", "tolerance": 0.05, "confidence": 0.95}
+    comparison |= {"warnings": ["The workloads differ."], "base": [MARKUP], "new": ["b"], "figures": figures}
+    page = Page(render_comparison(comparison))
+    assert verdict_class(page) == "verdict bad"
+    assert "The workloads differ." in page.text
+    assert page.rows[1][:5] == ["TTFT p50, ms", "100", "120", "+20.0%", "+10.0% to +30.0%"]
+    assert [attrs["d"] for _, attrs in page.tags if attrs.get("class") == "range"] == ["M31.7 0H95"]
+    assert not {"img", "script"} & {tag for tag, _ in page.tags}

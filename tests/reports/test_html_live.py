@@ -1,0 +1,59 @@
+from itertools import pairwise
+
+import pytest
+
+from llm_users.reports import html_live
+from tests.support.pages import SLO, reading_of
+from tests.support.records import failure, record, run_of
+
+
+def chart(history, run, title):
+    return next(chart for chart in html_live.charts(history, run.config, run.info) if title in chart["title"])
+
+
+def test_a_long_history_stays_small_even_and_current():
+    run, history = run_of([record(1)]), html_live.History()
+    reading = reading_of(run)
+    for second in range(1, 5000):
+        history.add(second, reading | {"in_flight": second})
+        assert history.times[-1] == second
+        assert len(history.times) <= 360
+    flying = chart(history, run, "in flight")
+    assert flying["series"][0]["values"] == flying["x"]
+    assert flying["x"][0] == 1
+    assert {after - before for before, after in pairwise(flying["x"][:-1])} == {16}
+
+
+def test_thinning_loses_no_burst_of_failures():
+    run, history = run_of([record(1)]), html_live.History()
+    reading = reading_of(run)
+    for second in range(1, 5000):
+        history.add(
+            second, reading | {"seconds": 10, "errors": {"timeout": 80} if 100 <= second < 110 else {}}
+        )
+    failures = chart(history, run, "Failures")
+    spans = [after - before for before, after in pairwise([0, *failures["x"]])]
+    rates = failures["series"][0]["values"]
+    assert sum(rate * span for rate, span in zip(rates, spans, strict=True)) == pytest.approx(80, abs=0.5)
+
+
+def test_a_time_without_replies_is_a_gap_not_a_zero():
+    run, history = run_of([record(1)], SLO), html_live.History()
+    for second, reading in enumerate([reading_of(run_of([])), reading_of(run), reading_of(run_of([]))], 1):
+        history.add(second, reading)
+    ttft = chart(history, run, "TTFT")
+    assert ttft["series"][0]["values"] == [None, pytest.approx(100, rel=0.01), None]
+    assert ttft["bounds"][0]["value"] == 250
+    assert chart(history, run, "SLO")["series"][0]["values"] == [None, 100, None]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "touched", "state"), [(0.2, False, "healthy"), (0.95, False, "busy"), (0.2, True, "too slow")]
+)
+def test_tiles_tell_the_testers_health(cpu, touched, state):
+    records = [record(at / 10, touched=touched, late_ms=80 * touched) for at in range(49)]
+    run = run_of([*records, failure(2)])
+    tally = run.tally()
+    tiles = html_live.tiles(reading_of(run) | {"cpu": cpu}, run.config, tally.counts, tally.generator())
+    values = {tile.label: tile.value for tile in tiles}
+    assert (values["Tester"], values["Failed"]) == (state, "2%")
