@@ -21,7 +21,7 @@ def message(role: str, content: str) -> dict[str, Any]:
 
 
 def text_of(said: Mapping[str, Any]) -> str:
-    """A message's text, whether its content is a string, a list of parts or nothing."""
+    """A message's text. One from the user's own code may have a list of parts, or no content."""
     content = said.get("content")
     if isinstance(content, list):
         return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)

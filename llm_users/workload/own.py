@@ -68,13 +68,14 @@ class OwnPrompts:
         self._refill: Any = None
         self._error: Exception | None = None
         self._batch_size = 0
+        self._skips: list[str] = []
         self._read_ahead()
         if self._error:
             raise self._error
 
     @property
     def warnings(self) -> list[str]:
-        found = [*self._found, *self._reader.warnings]
+        found = [*self._found, *self._skips]
         if self._repeats_after:
             found.append(
                 f"The {self._repeats_after} prompts of {self._name} are used up and have begun to repeat. "
@@ -112,6 +113,7 @@ class OwnPrompts:
         except Exception as error:  # Raised where the job is asked for.
             self._error = error
         self._batch_size = jobs
+        self._skips = self._reader.warnings  # Taken here, as the reader is not for two threads at once.
 
     def _all_jobs(self) -> Iterator[tuple[Job, Counter[str], int]]:
         kept: list[_Record] = []

@@ -1,18 +1,19 @@
 """Jobs from a trace."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from llm_users.config import Config
 from llm_users.errors import InputError
 from llm_users.request import DEFAULT_SCENARIO
-from llm_users.workload.files import read_trace
+from llm_users.workload.files import TraceRow, read_trace
 from llm_users.workload.job import Job, Turn
 from llm_users.workload.room import CLIPPED, Room
-from llm_users.workload.text import BLOCK_TOKENS
 
-_ROWS_CHECKED = 20_000
+_ROWS_CHECKED = 10_000
 """Rows that are read before the load begins. A trace of any size must start in seconds."""
 
 
@@ -27,8 +28,12 @@ class Replay:
         self._speed = workload.speed if config.plays_trace else None
         self._room = room
         self._counts = counts
-        self._found = self._check()
-        self._rows = iter(self._reader)
+        # A reader is slow to give its first row, so the first rows are kept from here on.
+        self._rest = iter(self._reader)
+        self._head = list(islice(self._rest, _ROWS_CHECKED))
+        self._found = self._check(self._head)
+        self._rows = iter(self._head)
+        self._reopening: Any = None
         self._lap = 0
 
     @property
@@ -36,12 +41,7 @@ class Replay:
         return [*self._found, *self._reader.warnings]
 
     def __next__(self) -> Job:
-        row = next(self._rows, None)
-        if row is None and self._speed is None:
-            self._rows, self._lap = iter(self._reader), self._lap + 1
-            row = next(self._rows, None)
-        if row is None:
-            raise StopIteration
+        row = self._next_row()
         lengths = row.input_tokens, row.output_tokens
         if self._room.spare(*lengths) < 0:
             lengths = self._room.clip(*lengths)
@@ -55,9 +55,32 @@ class Replay:
             lap=self._lap,
         )
 
-    def _check(self) -> list[str]:
+    def _next_row(self) -> TraceRow:
+        if row := next(self._rows, None):
+            return row
+        if (reopening := self._reopening) is not None:
+            rest = reopening.get()
+            if self._reopening is reopening:  # Another greenlet may have been waiting too.
+                self._rest, self._reopening = rest, None
+            return self._next_row()
+        if row := next(self._rest, None):
+            return row
+        if self._speed is not None:
+            raise StopIteration
+        self._rows, self._lap = iter(self._head), self._lap + 1
+        if len(self._head) == _ROWS_CHECKED:
+            import gevent
+
+            self._reopening = gevent.get_hub().threadpool.spawn(self._after_head)
+        return next(self._rows)
+
+    def _after_head(self) -> Iterator[TraceRow]:
+        rows = iter(self._reader)
+        next(islice(rows, _ROWS_CHECKED - 1, None), None)
+        return rows
+
+    def _check(self, rows: list[TraceRow]) -> list[str]:
         room, found = self._room, []
-        rows = list(islice(self._reader, _ROWS_CHECKED))
         if not rows:
             raise InputError(f"{self._name} has no request to play. Check the file, and `workload.window`.")
         if over := [row for row in rows if room.spare(row.input_tokens, row.output_tokens) < 0]:
@@ -69,10 +92,5 @@ class Replay:
             found.append(
                 f"The first {len(rows)} rows of {self._name} fit the server's limits. "
                 "Any later row that does not will be clipped."
-            )
-        if any((len(row.hash_ids) - 1) * BLOCK_TOKENS > row.input_tokens for row in rows):
-            found.append(
-                f"{self._name} has more hash_ids than its prompts have blocks of {BLOCK_TOKENS} tokens. "
-                "If its blocks are smaller, prompts will share more than they did."
             )
         return found

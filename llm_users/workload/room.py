@@ -69,7 +69,7 @@ class Room:
         )
         if self.refuses:
             raise InputError(
-                f"refused: {problem}. Shorten the lengths, or set `workload.over_limit: clip` to cut them to fit."
+                f"refused: {problem}. Shorten the lengths, or set `workload.over_limit: clip` to cut them."
             )
         return f"Lengths will be clipped to fit: {problem}."
 

@@ -70,8 +70,8 @@ class Source:
         found = [*self._found, *(warning for _, feed in self._feeds for warning in feed.warnings)]
         if self._config.target.api == "triton-hf" and self._lengths_vary:
             found.append(
-                "Output lengths vary, but NeMo gives a whole batch its first request's max_length, so replies "
-                "will not have the lengths asked for. Use one fixed `workload.output_tokens`."
+                "Output lengths vary, but NeMo gives a whole batch its first request's max_length, so "
+                "replies will not have the lengths asked for. Use one fixed `workload.output_tokens`."
             )
         found += [f"{_EVENTS[event]}: {count}." for event, count in self._counts.items()]
         return list(dict.fromkeys(found))
