@@ -43,7 +43,7 @@ def span(label: str, start: float, end: float | None, shaded: bool = False) -> d
 
 
 def percents(shares: Values) -> Values:
-    return [None if share is None else round(share * 100, 2) for share in shares]
+    return [None if share is None else round(share * 10_000) / 100 for share in shares]
 
 
 def _chart(title: str, unit: str, x: Sequence[float], lines: list[dict[str, Any]], **more: Any) -> Chart:
@@ -203,7 +203,7 @@ def distributions(histograms: dict[str, Any], summary: Group) -> list[Chart]:
 def scatters(sample: dict[str, list[Any]], slo: dict[str, Any]) -> list[Chart]:
     """Latency against length, a dot for each request of the sample and a colour for each scenario."""
     first = "ttft_ms" if any(value is not None for value in sample["ttft_ms"]) else "e2e_ms"
-    charts = []
+    charts: list[Chart] = []
     for metric, length, words in ((first, "input_tokens", "prompt"), ("e2e_ms", "output_tokens", "reply")):
         rows = zip(sample[length], sample[metric], sample["scenario"], strict=True)
         dots = sorted(row for row in rows if None not in row)

@@ -16,6 +16,7 @@ WINDOW = 10
 BUSY = 0.9
 """The share of a core from which a process of the tester is shown as too busy."""
 
+_FIGURES = ("output_tokens_per_s", "requests_per_s", "attainment", "in_flight", "cpu", *SERVER_FIGURES)
 _POINTS = 360
 _SHORTEST_AXIS = 30
 
@@ -34,8 +35,8 @@ class History:
         self._offered = 0
 
     def add(self, elapsed: float, reading: Reading) -> None:
-        row = {(name,): reading[name] for name in ("output_tokens_per_s", "requests_per_s", "attainment")}
-        row |= {(name,): reading[name] for name in ("in_flight", "cpu", *SERVER_FIGURES)}
+        row: dict[tuple[str, ...], Any] = {(name,): reading[name] for name in _FIGURES}
+        elapsed = round(elapsed, 3)
         passed = elapsed - (self.times[-1] if self.times else 0)
         for kind, count in reading["errors"].items():
             self._failures[kind] += count / max(reading["seconds"], 1) * passed
@@ -48,7 +49,7 @@ class History:
         self._offered += 1
         for key in row.keys() - self.columns.keys():
             self.columns[key] = [None] * len(self.times)
-        self.times.append(round(elapsed, 3))
+        self.times.append(elapsed)
         for key, column in self.columns.items():
             column.append(row.get(key))
         if len(self.times) > _POINTS:
@@ -65,10 +66,7 @@ class History:
     def per_second(self, totals: list[float | None]) -> list[float]:
         """Rates from running totals, so that thinning the history loses no burst of failures."""
         counts, times = [0, *(total or 0 for total in totals)], [0.0, *self.times]
-        return [
-            round((counts[i + 1] - counts[i]) / max(times[i + 1] - times[i], 0.1), 2)
-            for i in range(len(totals))
-        ]
+        return [(counts[i + 1] - counts[i]) / max(times[i + 1] - times[i], 0.001) for i in range(len(totals))]
 
 
 def _required(config: Config) -> float | None:

@@ -1,0 +1,52 @@
+import pytest
+
+from llm_users.reports.server_metrics import Reader
+
+PAGES = {
+    "tgi": (
+        "tgi_queue_size 4\n# TYPE tgi_batch_current_size gauge\ntgi_batch_current_size 8\n"
+        "tgi_batch_current_size_max 99\n",
+        (4, 8, None),
+    ),
+    "vllm, two engines": (
+        '# HELP vllm:num_requests_waiting Waiting.\nvllm:num_requests_waiting{engine="0"} 3.0\n'
+        'vllm:num_requests_waiting{engine="1"} 1e1\nvllm:num_requests_waiting_by_reason{reason="x"} 13\n'
+        'vllm:num_requests_running{engine="0",model_name="a} \\"b\\" 7"} 5.0 1700000000000\n'
+        'vllm:kv_cache_usage_perc{engine="0"} 0.2\nvllm:kv_cache_usage_perc{engine="1"} 0.4\n'
+        'vllm:gpu_cache_usage_perc{engine="0"} 0.9',
+        (13, 5, 0.3),
+    ),
+    "old vllm": (
+        'vllm:gpu_cache_usage_perc{model_name="m"} 0.5\r\nvllm:num_requests_waiting 0\r\n',
+        (0, None, 0.5),
+    ),
+    "llama.cpp": ("llamacpp:requests_processing 2\nllamacpp:requests_deferred 1\n", (1, 2, None)),
+    "sglang, with underscores": ("sglang_num_queue_reqs 3\nsglang_token_usage 0.66\n", (3, None, 0.66)),
+    "tensorrt-llm": (
+        'nv_inference_pending_request_count{model="ensemble",version="1"} 0\n'
+        'nv_trt_llm_request_metrics{model="m",request_type="waiting",version="1"} 6\n'
+        'nv_trt_llm_request_metrics{model="m",request_type="max",version="1"} 512\n'
+        'nv_trt_llm_request_metrics{model="m",request_type="scheduled",version="1"} 32\n'
+        'nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="used",model="m"} 100\n'
+        'nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max",model="m"} 400\n',
+        (6, 32, 0.25),
+    ),
+    "not numbers": ("tgi_queue_size NaN\ntgi_queue_size many\ntgi_batch_current_size\n7", (None, None, None)),
+    "a web page": ("<html>tgi_queue_size 4 \xff</html>", (None, None, None)),
+    "an endless label": ('tgi_queue_size{a="' + "\\x" * 500_000, (None, None, None)),
+}
+
+
+@pytest.mark.parametrize("server", PAGES)
+def test_each_servers_page_is_read(server):
+    page, (queue, batch, cache) = PAGES[server]
+    assert Reader().read(page.encode("latin-1")) == {"queue": queue, "batch": batch, "cache": cache}
+
+
+def test_tritons_batch_comes_from_its_counters_and_survives_a_restart():
+    reader = Reader()
+    page = b'nv_inference_count{model="hf"} %d\nnv_inference_exec_count{model="hf"} %d\n'
+    batches = [
+        reader.read(page % counts)["batch"] for counts in [(100, 50), (124, 53), (124, 53), (4, 1), (9, 3)]
+    ]
+    assert batches == [None, 8, None, None, 2.5]
