@@ -46,7 +46,9 @@ class Slot:
 
     def end(self) -> None:
         for job in list(self.jobs):
-            self._engine.conclude(job, self.end_due)
+            # One request's end can take others on its gRPC call with it.
+            if job in self.jobs:
+                self._engine.conclude(job, self.end_due)
 
 
 class Engine:

@@ -1,4 +1,4 @@
-"""The `/metrics` page, under TGI's names. TGI has none for cache use, so that one is vLLM's."""
+"""The `/metrics` page, under the names that TGI, vLLM and Triton use."""
 
 from llm_users.simulator.engine import Engine
 
@@ -9,6 +9,9 @@ def render(engine: Engine) -> bytes:
     gauges = {
         "tgi_queue_size": len(engine.queue),
         "tgi_batch_current_size": len(engine.running),
+        "vllm:num_requests_waiting": len(engine.queue),
+        "vllm:num_requests_running": len(engine.running),
+        "nv_inference_pending_request_count": len(engine.queue),
         "vllm:kv_cache_usage_perc": min(1.0, held / engine.settings.max_total_tokens),
     }
     counters = {

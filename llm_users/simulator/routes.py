@@ -1,6 +1,6 @@
 """Which code answers which HTTP request."""
 
-from llm_users.simulator import openai, prometheus, tgi
+from llm_users.simulator import openai, prometheus, tgi, triton_http, triton_models
 from llm_users.simulator.engine import Engine
 from llm_users.simulator.http import TEXT, Exchange
 from llm_users.simulator.job import Job, Refusal
@@ -32,12 +32,15 @@ class Routes:
             return tgi.Generate(exchange, self._settings)
         if exchange.path in ("/v1/chat/completions", "/v1/completions"):
             return openai.Completion(exchange, self._settings, self._cache)
+        path = triton_http.model_path(exchange.path)
+        if path and path.action in triton_http.JOBS:
+            return triton_http.JOBS[path.action](exchange, self._settings, path)
         return None
 
     def _describe(self, exchange: Exchange, posted: bool) -> None:
         """The routes that generate nothing."""
         match posted, exchange.path:
-            case False, "/" | "/health" | "/ping":
+            case False, "/" | "/health" | "/ping" | "/v2/health/live" | "/v2/health/ready":
                 exchange.respond(200, headers=b"")
             case False, "/info":
                 exchange.respond_json(tgi.info(self._settings))
@@ -51,5 +54,12 @@ class Routes:
                 exchange.respond_json(tgi.chat_tokenize(openai.chat_prompt(exchange)))
             case False, "/generate" | "/generate_stream" | "/v1/chat/completions" | "/v1/completions":
                 exchange.respond(405, headers=b"allow: POST\r\n")
+            case False, "/v2":
+                exchange.respond_json(triton_models.SERVER)
+            case True, "/v2/repository/index":
+                exchange.respond_json(triton_models.index(self._settings.echo))
             case _:
-                raise Refusal(404, "Not Found")
+                path = triton_http.model_path(exchange.path)
+                if posted or not path or path.action not in ("", "config", "ready"):
+                    raise Refusal(404, "Not Found")
+                triton_http.describe(exchange, path, self._settings)

@@ -4,6 +4,7 @@ import gc
 import ssl
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from llm_users.errors import InputError
 from llm_users.simulator.engine import Engine
@@ -54,7 +55,9 @@ class Server:
         return HttpSession(link, self._routes.handle)
 
     def _speak_grpc(self, link: Link) -> Session:
-        return HttpSession(link, self._routes.handle)
+        from llm_users.simulator import http2, triton_grpc
+
+        return http2.GrpcSession(link, partial(triton_grpc.handle, self._engine))
 
 
 def _tls(settings: Settings, protocol: str) -> ssl.SSLContext | None:

@@ -38,7 +38,9 @@ def stop_after(stops: Iterable[str]) -> int | None:
 
 def template(event: bytes) -> Callable[[int], bytes]:
     """From an event that was encoded once around BLANK, the event of any token. Holds for protobuf too."""
-    head, _, tail = event.rpartition(BLANK.encode())
+    head, blank, tail = event.rpartition(BLANK.encode())
+    if not blank:
+        return lambda index: event
     return lambda index: head + _ENCODED[index % len(_ENCODED)] + tail
 
 
