@@ -1,0 +1,186 @@
+"""`llm-users query`: NeMo's query_inframework_hf.py, and a quick check of any other API."""
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from llm_users.cli import command_parser
+from llm_users.errors import Exit, InputError
+from llm_users.limits import MIB, PROMPT_BYTES
+from llm_users.request import Request
+from llm_users.text import printable
+
+if TYPE_CHECKING:
+    from llm_users.clients import Client
+    from llm_users.config import Target
+    from llm_users.record import Record
+
+NEMO = "triton-hf"
+NEMO_URL = "0.0.0.0"
+NEMO_SAMPLING = {"top_k": 1, "top_p": 0.0, "temperature": 1.0}
+
+_APIS = (NEMO, "triton-vllm", "triton-trtllm", "tgi", "openai-chat", "openai-completions")
+_FIGURES = ("ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens", "counted_by", "finish_reason")
+# The config's messages name its keys; here the user typed flags.
+_FLAGS = {
+    "target.url": "--url",
+    "target.model": "--model_name",
+    "target.ready_timeout": "--init_timeout",
+    "target.api_key_env": "--api-key-env",
+    "target.api": "--api",
+    "target.ca_file, or set target.verify_tls: false": "--ca-file",
+    "target.ca_file": "--ca-file",
+    "target.params: ": "",
+}
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = command_parser("query")
+    parser.allow_abbrev = True  # As in NeMo's script.
+    add = parser.add_argument
+    add("-u", "--url", help=f"the server; a bare host is Triton's HTTP port, 8000 (default: {NEMO_URL})")
+    add("-mn", "--model_name", help="the model's name on the server (required, unless --api is another)")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("-p", "--prompt", help="the prompt")
+    source.add_argument("-pf", "--prompt_file", help="a file that holds the prompt")
+    add("-mol", "--max_output_len", type=int, default=128, help="the most tokens to generate (default: 128)")
+    add("-tk", "--top_k", type=int, help="sample among this many tokens (NeMo's default: 1)")
+    add("-tpp", "--top_p", type=float, help="sample within this probability (NeMo's default: 0.0)")
+    add("-t", "--temperature", type=float, help="(NeMo's default: 1.0)")
+    add(
+        "-it", "--init_timeout", type=float, default=60.0, help="seconds to wait for the server (default: 60)"
+    )
+    add("-ol", "--output_logits", action="store_true", help="return the logits too")
+    add("-os", "--output_scores", action="store_true", help="return the scores too")
+    add("--api", choices=_APIS, default=NEMO, help="stream from another API, and print TTFT and TPOT")
+    add("--api-key-env", metavar="NAME", help="the environment variable that holds the server's key")
+    add("--ca-file", metavar="FILE", help="a PEM file of the certificates to trust")
+    add("--json", action="store_true", help="print JSON, with timings")
+    args = parser.parse_args(argv)
+    if args.api == NEMO and not args.model_name:
+        parser.error("the following arguments are required: -mn/--model_name")
+    if args.api != NEMO and (args.output_logits or args.output_scores):
+        parser.error(f"only NeMo's model returns logits and scores; remove -ol and -os, or --api {args.api}")
+    if args.url is None and not args.api.startswith("triton"):
+        parser.error(f"--api {args.api} needs -u/--url")
+    if args.max_output_len < 1:
+        parser.error("-mol/--max_output_len must be at least 1")
+    for name in ("top_p", "temperature"):
+        if not 0 <= (getattr(args, name) or 0) < 1e30:
+            parser.error(f"--{name} must be a number, 0 or more")
+    args.url = NEMO_URL if args.url is None else args.url
+    return args
+
+
+def main(argv: list[str]) -> int:
+    args = parse(argv)
+    from llm_users.clients.query import QueryError, query_target
+
+    prompt = args.prompt if args.prompt_file is None else _read(args.prompt_file)
+    typed = {name: value for name in NEMO_SAMPLING if (value := getattr(args, name)) is not None}
+    fields = {name: getattr(args, name) for name in ("api", "url", "api_key_env", "ca_file")}
+    fields |= {"model": args.model_name, "ready_timeout": args.init_timeout}
+    try:
+        if args.api == NEMO:
+            _ask_nemo(query_target(fields), prompt, NEMO_SAMPLING | typed, args)
+        else:
+            _stream(query_target(fields | {"params": typed}), prompt, args)
+    except InputError as error:
+        message = str(error)
+        for key, flag in _FLAGS.items():
+            message = message.replace(key, flag)
+        raise InputError(message) from None
+    except QueryError as error:
+        if args.json:
+            print(json.dumps({"error": error.name, "message": error.message}))
+        _tell(f"error: {error}")
+        return Exit.FELL_SHORT
+    return Exit.OK
+
+
+def _read(path: str) -> str:
+    from llm_users.decoding import TextFile
+
+    file, pieces, size = TextFile(path), [], 0
+    for piece in file.chunks():
+        pieces.append(piece)
+        if (size := size + len(piece)) > PROMPT_BYTES:
+            raise InputError(f"{path} is over {PROMPT_BYTES // MIB} MiB, the limit for a prompt.")
+    for warning in file.warnings:
+        _tell(f"warning: {warning}")
+    return "".join(pieces)
+
+
+def _ask_nemo(target: "Target", prompt: str, sampling: dict[str, Any], args: argparse.Namespace) -> None:
+    from llm_users.clients.query import ask_nemo
+
+    extras = {"output_logits": args.output_logits, "output_scores": args.output_scores}
+    answer, e2e_ms = ask_nemo(
+        target, [prompt], {"max_length": args.max_output_len} | sampling | extras, _tell
+    )
+    if args.json:
+        _print_json(answer, {"ttft_ms": None, "tpot_ms": None, "e2e_ms": e2e_ms})
+    else:
+        print(answer)
+
+
+def _stream(target: "Target", prompt: str, args: argparse.Namespace) -> None:
+    from llm_users.clients import Client, check_server
+    from llm_users.clients.query import query_error
+    from llm_users.config.secrets import credentials
+
+    keys, server = credentials(target), check_server(target, _tell)
+    for line in (*keys.notes, *(f"warning: {warning}" for warning in keys.warnings + server.warnings)):
+        _tell(line)
+    client = Client(target, server, count=None)
+    try:
+        record = _send_and_show(client, Request(prompt, args.max_output_len), quiet=args.json)
+    finally:
+        client.close()
+    if record.error is not None:
+        raise query_error(record.error, record.message or "")
+    if record.buffered:
+        _tell("warning: The stream looks buffered on its way, so its timings are not the server's.")
+    if args.json:
+        answer = {"object": "text_completion", "model": server.model, "choices": [{"text": record.text}]}
+        _print_json(answer, {name: getattr(record, name) for name in _FIGURES})
+        return
+    times = (record.ttft_ms, record.tpot_ms, record.e2e_ms)
+    ttft, tpot, e2e = ("-" if ms is None else f"{ms:.1f} ms" for ms in times)
+    unit = "events" if record.counted_by == "events" else "tokens"
+    count = f", {record.output_tokens} {unit}" if record.output_tokens else ""
+    print(f"\nTTFT {ttft}, TPOT {tpot}, e2e {e2e}{count}")
+
+
+def _send_and_show(client: "Client", request: Request, quiet: bool) -> "Record":
+    """Print the text as it comes: from here, as the callback runs in the loop and must not fail."""
+    import gevent
+    from gevent.queue import Queue
+
+    pieces = Queue()
+    sender = gevent.spawn(client.send, request, on_token=lambda text, _: pieces.put(text))
+    sender.link(lambda _: pieces.put(StopIteration))
+    for piece in () if quiet else pieces:
+        _write(piece)
+    record: Record = sender.get()
+    if not quiet and (record.text or record.ttft_ms is not None):
+        _write((record.text if record.ttft_ms is None else "") + "\n")
+    return record
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def _print_json(answer: dict[str, Any], figures: dict[str, Any]) -> None:
+    import msgspec
+
+    # msgspec writes null for the infinite scores of tokens that top_k ruled out; json would break the format.
+    encoded = msgspec.json.encode(answer | figures, enc_hook=lambda array: array.tolist()).decode()
+    print(encoded if encoded.isascii() else json.dumps(json.loads(encoded)))
+
+
+def _tell(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

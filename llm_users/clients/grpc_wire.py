@@ -1,0 +1,261 @@
+"""The client's side of gRPC over HTTP/2, one call at a time. It takes and gives bytes, and does no I/O."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+
+from llm_users.clients import failures
+from llm_users.clients.failures import Failure
+from llm_users.clients.reply import Reply
+from llm_users.limits import EVENT_BYTES, MIB
+
+UNAVAILABLE = "grpc_unavailable"
+
+_STATUSES = (
+    "ok", "cancelled", "unknown", "invalid_argument", "deadline_exceeded", "not_found", "already_exists",
+    "permission_denied", "resource_exhausted", "failed_precondition", "aborted", "out_of_range",
+    "unimplemented", "internal", "unavailable", "data_loss", "unauthenticated",
+)  # fmt: skip
+_STATUS_NAMES = {str(code): name for code, name in enumerate(_STATUSES)}
+_RESETS: dict[int | None, str] = {
+    ErrorCodes.CANCEL: "grpc_cancelled",
+    ErrorCodes.REFUSED_STREAM: UNAVAILABLE,
+    ErrorCodes.ENHANCE_YOUR_CALM: "grpc_resource_exhausted",
+}
+
+_FRAME = struct.Struct(">IBI")  # The length and the type in one word, the flags, the stream.
+_PREFIX = struct.Struct(">BI")  # Before each message: whether it is compressed, and its length.
+_DATA, _HEADERS, _SETTINGS, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 4, 7, 8, 9
+_END_HEADERS = 4
+_MAX_FRAME = 16384
+_FIRST_WINDOW = 65535
+# No reply may be as long as this window, so only the connection's ever needs topping up.
+_WINDOW = 2**31 - 1
+_TOP_UP = 64 * MIB
+_LAST_STREAM = 2**31 - 3
+
+
+class Parser(Protocol):
+    """Reads the messages of one call into a Reply. Either method may raise Failure."""
+
+    def message(self, data: bytes) -> None:
+        """One message. May call `reply.end()` at an end marker."""
+
+    def end(self) -> None:
+        """The status was OK. Raise unless that makes a whole reply."""
+
+
+class Call(NamedTuple):
+    method: str
+    message: bytes
+    parser: Parser
+    limit: int = EVENT_BYTES
+    """The most bytes in one message of the reply."""
+
+
+class Wire:
+    """One connection. `start` a call, then send what `outgoing` gives, and `feed` it what comes back.
+
+    A fault of the call fails its Reply; a fault of the connection is raised as a Failure.
+
+    h2 spends more on a DATA frame than everything else spends on a token. So the plain DATA frames of
+    the open call take a shortcut past it, and their flow-control credit is returned from here.
+    """
+
+    _call: Call
+    _reply: Reply
+
+    def __init__(self, shortcut: bool = True) -> None:
+        self.goodbye: str | None = None
+        """The server's reason, once it has said that it takes no more calls on this connection."""
+        self.unprocessed = False
+        """The server's goodbye declared that it never began the call."""
+        self._h2 = H2Connection(
+            H2Configuration(validate_outbound_headers=False, normalize_outbound_headers=False)
+        )
+        self._h2.local_settings = Settings(
+            initial_values={SettingCodes.ENABLE_PUSH: 0, SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW}
+        )
+        self._h2.initiate_connection()
+        self._h2.increment_flow_control_window(_WINDOW - _FIRST_WINDOW)
+        self._shortcut = shortcut
+        self._greeted = self._in_header_block = False
+        self._stream = self._left_open = self._owed = 0
+        self._plain_stream = -1
+        self._torn_frame = b""
+        self._torn_message = bytearray()
+        self._upload: memoryview | None = None
+        self._headers: dict[Any, Any] = {}
+
+    @property
+    def reusable(self) -> bool:
+        return self.goodbye is None and self._h2.highest_outbound_stream_id < _LAST_STREAM
+
+    def start(self, headers: Sequence[tuple[bytes, bytes]], call: Call, reply: Reply) -> None:
+        """Send one message as the whole of a call."""
+        self._call, self._reply, self._headers = call, reply, {}
+        self._torn_message.clear()
+        self._stream = self._h2.get_next_available_stream_id()
+        try:
+            self._h2.send_headers(self._stream, headers)
+        except H2Error as error:
+            raise Failure(UNAVAILABLE, f"The server takes no call: {error}") from None
+        self._upload = memoryview(_PREFIX.pack(0, len(call.message)) + call.message)
+
+    def finish(self) -> None:
+        """The Reply is over: cancel the call, unless the server has only its status left to send.
+
+        Nobody waits for that status. It has until the end of the next call to come.
+        """
+        self._reset(self._left_open)
+        self._left_open = self._stream
+        crowded = self._h2.remote_settings.max_concurrent_streams < 2
+        if self._reply.failure is not None or self._upload is not None or crowded:
+            self._reset(self._stream)
+        self._stream, self._plain_stream, self._upload = 0, -1, None
+        del self._call, self._reply
+
+    def outgoing(self) -> bytes:
+        """What there is to send now: as much of the request as the server has room for, and answers."""
+        while self._upload is not None and not self._reply.done:
+            room = min(self._h2.local_flow_control_window(self._stream), self._h2.max_outbound_frame_size)
+            if room <= 0:
+                break
+            piece, rest = self._upload[:room], self._upload[room:]
+            self._h2.send_data(self._stream, bytes(piece), end_stream=not rest)
+            self._upload = rest or None
+        data = self._h2.data_to_send()
+        if self._owed > _TOP_UP:
+            data += _FRAME.pack(4 << 8 | _WINDOW_UPDATE, 0, 0) + self._owed.to_bytes(4)
+            self._owed = 0
+        return data
+
+    def feed(self, chunk: bytes | memoryview) -> bool:
+        """Read bytes from the server, and say whether `outgoing` may have something new."""
+        data = self._torn_frame + chunk
+        at, size, answer = 0, len(data), False
+        while size - at >= 9:
+            word, flags, stream = _FRAME.unpack_from(data, at)
+            length, kind = word >> 8, word & 0xFF
+            if not self._greeted and (kind != _SETTINGS or length > _MAX_FRAME):
+                hint = "That port speaks HTTP: use http://, or Triton's gRPC port, which is usually 8001"
+                raise Failure(failures.BAD_REPLY, hint if data[:5] == b"HTTP/" else "The reply is not HTTP/2")
+            if length > _MAX_FRAME:
+                raise Failure(failures.BAD_REPLY, f"Broken HTTP/2: a frame of {length} bytes")
+            end = at + 9 + length
+            if end > size:
+                break
+            if stream == self._plain_stream and kind == _DATA and not flags and not self._in_header_block:
+                self._owed += length
+                self._read_body(data[at + 9 : end])
+            else:
+                self._read_frame(kind, flags, data[at:end])
+                answer = True
+            at = end
+        self._torn_frame = data[at:]
+        return answer or self._owed > _TOP_UP
+
+    def _read_body(self, data: bytes) -> None:
+        reply, call, torn = self._reply, self._call, self._torn_message
+        if reply.done:
+            return
+        try:
+            if not torn and 5 <= len(data) <= call.limit and _PREFIX.unpack_from(data) == (0, len(data) - 5):
+                call.parser.message(data[5:])
+                return
+            torn += data
+            while len(torn) >= 5 and not reply.done:
+                compressed, size = _PREFIX.unpack_from(torn)
+                if compressed:
+                    raise Failure(failures.BAD_REPLY, "A message is compressed, which was not asked for")
+                if size > call.limit:
+                    raise Failure(failures.TOO_LARGE, f"A gRPC message is over {call.limit // MIB} MiB")
+                if len(torn) < 5 + size:
+                    break
+                message = bytes(memoryview(torn)[5 : 5 + size])
+                del torn[: 5 + size]
+                call.parser.message(message)
+        except Failure as failure:
+            reply.fail(failure)
+
+    def _read_frame(self, kind: int, flags: int, frame: bytes) -> None:
+        self._greeted = True
+        if kind == _GOAWAY and len(frame) >= 17 and not self._in_header_block:
+            # h2 would refuse every frame after this one, though the calls that the server has begun go on.
+            last_stream, code = struct.unpack_from(">II", frame, 9)
+            self.goodbye = f"GOAWAY {_code_name(code)} {frame[17:].decode(errors='replace')}".strip()
+            if last_stream & _WINDOW < self._stream and not self._reply.done:
+                self.unprocessed = not self._headers
+                raise Failure(UNAVAILABLE, f"The server turned the call away: {self.goodbye}")
+            return
+        self._in_header_block = kind in (_HEADERS, _CONTINUATION) and not flags & _END_HEADERS
+        try:
+            happened = self._h2.receive_data(frame)
+        except (H2Error, ValueError) as error:
+            raise Failure(failures.BAD_REPLY, f"Broken HTTP/2: {error}") from None
+        for event in happened:
+            if isinstance(event, events.DataReceived):
+                self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            if self._stream and getattr(event, "stream_id", None) == self._stream:
+                try:
+                    self._read_event(event)
+                except Failure as failure:
+                    self._reply.fail(failure)
+
+    def _read_event(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._read_body(event.data)
+        elif isinstance(event, events.TrailersReceived):
+            self._headers.update(event.headers)
+        elif isinstance(event, events.ResponseReceived):
+            self._headers.update(event.headers)
+            self._check_headers()
+        elif isinstance(event, events.StreamEnded) and not self._reply.done:
+            self._check_status()
+        elif isinstance(event, events.StreamReset):
+            name = _RESETS.get(event.error_code, failures.STREAM_CUT)
+            raise Failure(name, f"The server reset the call: RST_STREAM {_code_name(event.error_code)}")
+
+    def _check_headers(self) -> None:
+        # h2 holds a stated length against the frames that it has seen.
+        if self._shortcut and b"content-length" not in self._headers:
+            self._plain_stream = self._stream
+        if b"grpc-status" in self._headers:
+            return
+        status, kind = self._header(b":status"), self._header(b"content-type")
+        if status != "200":
+            name = f"http_{status}" if status.isdecimal() and len(status) == 3 else failures.BAD_REPLY
+            raise Failure(name, f"Status {status} came in place of a gRPC reply, as from a proxy")
+        if not kind.startswith("application/grpc"):
+            raise Failure(failures.BAD_REPLY, f"The reply is not gRPC: its content type is '{kind}'")
+
+    def _check_status(self) -> None:
+        status = self._header(b"grpc-status")
+        if not status:
+            raise Failure(failures.STREAM_CUT, "The call ended with no gRPC status")
+        if status != "0":
+            words = unquote(self._header(b"grpc-message")) or f"gRPC status {status} with no reason given"
+            raise Failure(f"grpc_{_STATUS_NAMES.get(status, 'unknown')}", words)
+        if self._torn_message:
+            raise Failure(failures.STREAM_CUT, "The call ended in the middle of a message")
+        self._call.parser.end()
+        self._reply.end()
+
+    def _header(self, name: bytes) -> str:
+        return bytes(self._headers.get(name, b"")).decode(errors="replace")
+
+    def _reset(self, number: int) -> None:
+        if (stream := self._h2.streams.get(number)) and not stream.closed:
+            self._h2.reset_stream(number, ErrorCodes.CANCEL)
+
+
+def _code_name(code: int | None) -> str:
+    return next((known.name for known in ErrorCodes if known == code), str(code))

@@ -1,0 +1,244 @@
+"""Before a run: finds the model, waits for it, and holds the target against its config."""
+
+import difflib
+import re
+from typing import Any
+
+import msgspec
+
+from llm_users.clients import failures
+from llm_users.clients.api import Progress, ServerInfo
+from llm_users.clients.checks import get, key_refused, scrubber, target_address, wait_until_ready
+from llm_users.clients.failures import Failure
+from llm_users.clients.reply import Reply
+from llm_users.clients.route import Address, parse_address
+from llm_users.clients.triton.answers import names_unknown_model
+from llm_users.clients.triton.backends import can_ignore_eos, inference, serves
+from llm_users.clients.triton.model import Model, ModelConfig
+from llm_users.clients.triton.wires import base_address, wire
+from llm_users.config import Target
+from llm_users.errors import InputError
+from llm_users.request import Request
+from llm_users.text import one_line
+
+METRICS_PORTS = {8000: 8002, 8001: 8002}
+"""Triton's usual ports. A server on any other has no telling where its metrics are."""
+
+_APIS = ("triton-hf", "triton-vllm", "triton-trtllm")
+_WAKING = ("http_503", "grpc_unavailable")
+_NO_KEY = ("http_401", "grpc_unauthenticated")
+_UNREACHABLE = (failures.CONNECT_FAILED, failures.TLS_ERROR, failures.PROXY_ERROR, failures.OUT_OF_FILES)
+_MOST_MODELS = 100
+
+
+class _Listed(msgspec.Struct):
+    name: str
+    state: str = ""
+    reason: str = ""
+
+
+def check(target: Target, progress: Progress) -> ServerInfo:
+    server, search = ServerInfo(), _Search(target)
+    wait_until_ready(target, progress, search.not_ready)
+    assert search.name is not None
+    server.model = search.name
+    model = Model(target.api, search.name, search.config)
+    if search.config is None:
+        server.warnings.append(
+            f"The server did not show the config of {model.name} ({search.why_no_config}), "
+            f"so the usual inputs of {target.api} are assumed."
+        )
+    else:
+        server.details["config"] = msgspec.to_builtins(search.config)
+    if target.model is None:
+        server.notes.append(f"The model is {model.name}; target.model would choose another.")
+    server.warnings += _check_fit(target, model)
+    if target.ignore_eos and not can_ignore_eos(target.api, model):
+        server.warnings.append(
+            f"The model {model.name} has no input that forces a length, so target.ignore_eos does nothing."
+        )
+    if target.metrics_url is None:
+        server.metrics_url = _metrics_page(target)[0]
+    return server
+
+
+def wait_for_start(target: Target, progress: Progress) -> None:
+    """Wait for a server that is not listening yet, as NeMo's client does. `check` reports other faults."""
+    was_down = False
+
+    def not_up() -> str | None:
+        nonlocal was_down
+        try:
+            wire(target).config(target, target.model or "")
+        except Failure as failure:
+            was_down |= failure.name == failures.CONNECT_FAILED
+            # PyTriton opens its ports first, and loads the model afterwards.
+            if was_down and (failure.name == failures.CONNECT_FAILED or names_unknown_model(failure)):
+                return one_line(scrubber(target)(failure.message))
+        return None
+
+    wait_until_ready(target, progress, not_up)
+
+
+class _Search:
+    """Looks for the model and its config, again and again while the server wakes."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._wire = target, wire(target)
+        self._url = target_address(target).url
+        self._waited = False
+        self.name = target.model
+        self.config: ModelConfig | None = None
+        self.why_no_config = ""
+
+    def not_ready(self) -> str | None:
+        try:
+            reason = self._look()
+        except Failure as failure:
+            if failure.name in _NO_KEY:
+                raise InputError(key_refused(self._target, f"{self._url} refused", failure.message)) from None
+            if failure.name not in _WAKING and not self._waited:
+                raise
+            reason = failure.message
+        self._waited = reason is not None
+        return reason
+
+    def _look(self) -> str | None:
+        if self.name is None:
+            if (name := self._choose()) is None:
+                return "Triton is loading its models"
+            self.name = name
+        try:
+            self.config = self._config(self.name)
+        except Failure as failure:
+            if names_unknown_model(failure) or failure.name == "grpc_not_found":
+                return self._explain_missing(self.name, failure)
+            self._pass_over(failure)
+            self.why_no_config = f"{failure.name}: {failure.message[:100]}"
+            if failure.name == failures.TIMEOUT:
+                return None
+        return None if self._is_ready(self.name) else f"the model {self.name} is not ready"
+
+    def _pass_over(self, failure: Failure) -> None:
+        """Raise unless this only means that the server lacks the route, or keeps it to itself."""
+        if failure.name in (*_UNREACHABLE, *_WAKING, *_NO_KEY):
+            raise failure
+        if failure.name == failures.CONNECTION_RESET and target_address(self._target).grpc:
+            advice = "If that port speaks HTTP or TLS, write http:// or grpcs://"
+            raise Failure(failure.name, f"{self._url} does not answer in gRPC: {failure.message}. {advice}")
+        if failure.name == failures.BAD_REPLY and "HTTP" in failure.message:
+            grpc_port = "does not answer in HTTP/1.1" in failure.message
+            advice = ". If that is Triton's gRPC port, write grpc://" if grpc_port else ""
+            raise Failure(failure.name, failure.message.partition(": b")[0] + advice)
+
+    def _config(self, name: str) -> ModelConfig:
+        config = _convert(self._wire.config(self._target, name), ModelConfig)
+        if not config.input:
+            raise Failure(failures.BAD_REPLY, "it lists no inputs")
+        return config
+
+    def _is_ready(self, name: str | None) -> bool:
+        try:
+            return self._wire.is_ready(self._target, name)
+        except Failure as failure:
+            self._pass_over(failure)
+            return True
+
+    def _listed(self) -> list[_Listed]:
+        try:
+            return _convert(self._wire.index(self._target), list[_Listed])
+        except Failure as failure:
+            # PyTriton keeps the index to itself, in gRPC as UNAVAILABLE. Its metrics name the models.
+            if "restricted" not in failure.message:
+                self._pass_over(failure)
+        names = re.findall(r'^nv_inference_count\{model="([^"]+)"', _metrics_page(self._target)[1], re.M)
+        return [_Listed(name, "READY") for name in names]
+
+    def _explain_missing(self, name: str, failure: Failure) -> str:
+        """The reason to wait, if the model may yet come."""
+        listed = self._listed()
+        own = [entry for entry in listed if entry.name == name]
+        if any(entry.state == "LOADING" for entry in own):
+            return f"the model {name} is loading"
+        if own and all(entry.state != "READY" for entry in own):
+            why = own[0].reason or "it has not been loaded"
+            raise InputError(f"The model {name} is unavailable on {self._url}: {why}. Load it first.")
+        if own or (not listed and not self._is_ready(None)):
+            return failure.message
+        names = sorted({entry.name for entry in listed})
+        near = difflib.get_close_matches(name, names, 1)
+        advice = f"Did you mean {near[0]}?" if near else "Give the name under which Triton serves the model."
+        served = f" It serves: {', '.join(names[:20])}." if names else ""
+        raise InputError(f"{self._url} has no model {name} ({failure.name}: {failure}).{served} {advice}")
+
+    def _choose(self) -> str | None:
+        listed = self._listed()
+        if any(entry.state == "LOADING" for entry in listed) or not (listed or self._is_ready(None)):
+            return None
+        names = sorted({entry.name for entry in listed if entry.state == "READY"})
+        suited = [name for name in names[:_MOST_MODELS] if self._suits(name)]
+        if set(suited) == {"ensemble", "tensorrt_llm_bls"}:
+            return "ensemble"  # Two fronts to the same engine.
+        if len(suited) == 1:
+            return suited[0]
+        if suited:
+            raise InputError(f"{self._url} serves {', '.join(suited)}. Choose one in target.model.")
+        if names:
+            raise InputError(
+                f"No model on {self._url} has the inputs of {self._target.api}. It serves: "
+                f"{', '.join(names[:20])}. Check target.api, or set target.model."
+            )
+        raise InputError(f"{self._url} does not list its models. Set target.model.")
+
+    def _suits(self, name: str) -> bool:
+        try:
+            return serves(self._target.api, Model(self._target.api, name, self._config(name)))
+        except Failure as failure:
+            self._pass_over(failure)
+            return False
+
+
+def _convert(found: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(found, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise Failure(failures.BAD_REPLY, f"not what Triton sends: {error}") from None
+
+
+def _check_fit(target: Target, model: Model) -> list[str]:
+    """Raise InputError for what cannot work, and return warnings for what may not."""
+    if not serves(target.api, model):
+        right = next((api for api in _APIS if serves(api, model)), None)
+        fix = f"Set target.api to {right}." if right else f"Its inputs are: {', '.join(model.inputs)}."
+        raise InputError(f"The model {model.name} does not have the inputs of {target.api}. {fix}")
+    if target.streams and not model.decoupled:
+        raise InputError(
+            f"The model {model.name} is not deployed as decoupled, so it cannot stream. "
+            "Deploy it with decoupled_mode on, or set target.stream to false."
+        )
+    try:
+        sent = {tensor.name for tensor in inference(target, model, Request("x", 1), Reply()).inputs}
+    except Failure as failure:
+        raise InputError(f"target.params: {failure.message}") from None
+    missing = ", ".join(name for name, entry in model.inputs.items() if not (entry.optional or name in sent))
+    return [f"The config of {model.name} requires {missing}. Set that in target.params."] if missing else []
+
+
+def _metrics_page(target: Target) -> tuple[str | None, str]:
+    """The URL and text of Triton's metrics, beside its HTTP routes or on their usual port."""
+    if target.metrics_url is False:
+        return None, ""
+    own = base_address(target)
+    places = [] if own.grpc else [own._replace(path=f"{own.path}/metrics", query="")]
+    if target.metrics_url:
+        places = [parse_address(target.metrics_url)]
+    elif own.port in METRICS_PORTS:
+        places.insert(0, Address("http", own.host, METRICS_PORTS[own.port], "/metrics"))
+    for place in places:
+        try:
+            status, body = get(target, place, timeout=1)
+        except Failure:
+            continue
+        if status == 200 and re.search(rb"^(nv_|vllm:)", body, re.M):
+            return place.url, body.decode(errors="replace")
+    return None, ""

@@ -1,0 +1,150 @@
+"""`client: stock` for Triton: tritonclient's own gRPC client carries the traffic."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+import gevent.monkey
+import numpy as np
+import tritonclient.grpc as triton
+from gevent.queue import Empty, Queue
+
+from llm_users.clients.failures import Failure
+from llm_users.clients.grpc_pool import authority, metadata
+from llm_users.clients.reply import Reply
+from llm_users.clients.route import Route
+from llm_users.clients.stock import StockTransport, arrived
+from llm_users.clients.triton.answers import model_failure
+from llm_users.clients.triton.model import NUMBERS, Tensor
+from llm_users.clients.triton.over_grpc import Responses
+from llm_users.clients.triton.wires import Plan, base_address
+from llm_users.config import Target
+from llm_users.errors import InputError
+from llm_users.limits import REPLY_BYTES
+from llm_users.request import Request
+
+_LINGER = 0.05
+_THREADS = 100_000
+_CLOSED = (None, None)
+_cooperating_pid = 0
+
+
+class TritonClients(StockTransport):
+    """A client carries one stream at a time, so there are as many as there are open requests."""
+
+    def __init__(self, target: Target, plan: Plan) -> None:
+        super().__init__(self._send)
+        address = base_address(target)
+        if address.path or (address.tls and not target.verify_tls):
+            raise InputError(
+                "tritonclient takes no path in target.url and no `verify_tls: false`. Remove target.client."
+            )
+        proxy = Route(target, address).proxy
+        options: dict[str, Any] = {
+            "grpc.max_send_message_length": -1,
+            "grpc.max_receive_message_length": REPLY_BYTES,
+            "grpc.default_authority": authority(target, address),
+            "grpc.enable_retries": 0,
+            "grpc.enable_http_proxy": int(proxy is not None),
+        }
+        if proxy is not None:
+            options["grpc.http_proxy"] = "http://" + os.environ[proxy.variable].strip().split("://")[-1]
+        self._settings = {
+            "url": address.host_port,
+            "ssl": address.tls,
+            "root_certificates": target.ca_file,
+            "private_key": target.key_file or target.cert_file,
+            "certificate_chain": target.cert_file,
+            "channel_args": list(options.items()),
+        }
+        self._plan, self._headers = plan, metadata(target)
+        self._idle: list[Any] = []
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _send(self, request: Request, reply: Reply) -> None:
+        _cooperate()
+        model, tensors, answer, decoupled = self._plan(request, reply)
+        inputs, responses = list(map(_input, tensors)), Responses(answer, decoupled)
+        client = self._idle.pop() if self._idle else triton.InferenceServerClient(**self._settings)
+        inbox, loop = Queue(), gevent.get_hub().loop
+
+        def deliver(result: Any, error: Any) -> None:
+            # Without monkey-patching, this runs in one of gRPC's own threads.
+            loop.run_callback_threadsafe(inbox.put, (result, error))
+
+        reply.mark_sent()
+        cancel = (self._stream if decoupled else self._infer)(client, model, inputs, deliver)
+        closed = False
+        try:
+            while not (closed or reply.done):
+                result, error = item = inbox.get()
+                closed = item == _CLOSED or not decoupled
+                arrived(reply)
+                if error is not None:
+                    raise _failure(error)
+                if result is not None:
+                    responses.take(result.get_response())
+            if not reply.done:
+                responses.end()
+        finally:
+            if closed:
+                self._idle.append(client)
+            else:
+                # Killing a greenlet does not cancel its call, and the server would generate to the end.
+                gevent.spawn(self._retire, client, inbox, cancel, reply.done and reply.failure is None)
+
+    def _infer(self, client: Any, model: str, inputs: list[Any], deliver: Any) -> Callable[[], Any]:
+        cancel: Callable[[], Any] = client.async_infer(model, inputs, deliver, headers=self._headers).cancel
+        return cancel
+
+    def _stream(self, client: Any, model: str, inputs: list[Any], deliver: Any) -> Callable[[], Any]:
+        client.start_stream(deliver, headers=self._headers)
+        client.async_stream_infer(model, inputs, enable_empty_final_response=True)
+        # Its public way to cancel waits for a thread, and trips over the wait below.
+        cancel: Callable[[], Any] = client._stream._response_iterator.cancel
+
+        def wait_for_status() -> None:
+            client.stop_stream()
+            deliver(*_CLOSED)
+
+        threading.Thread(target=wait_for_status, daemon=True).start()
+        return cancel
+
+    def _retire(self, client: Any, inbox: Any, cancel: Callable[[], Any], whole: bool) -> None:
+        """Keep the client if the server's status is just behind a whole reply."""
+        try:
+            if whole and inbox.get(timeout=_LINGER) == _CLOSED:
+                self._idle.append(client)
+                return
+        except Empty:
+            pass
+        cancel()
+
+
+def _cooperate() -> None:
+    """Make gRPC yield to gevent. Not before the first call: gRPC does not survive Locust's fork."""
+    global _cooperating_pid
+    if _cooperating_pid != os.getpid() and gevent.monkey.is_module_patched("threading"):
+        from grpc.experimental.gevent import init_gevent
+
+        _cooperating_pid = os.getpid()
+        # Each busy channel holds one of the hub's threads, of which there are ten unless it is told.
+        gevent.get_hub().threadpool.maxsize = _THREADS
+        init_gevent()
+
+
+def _input(tensor: Tensor) -> Any:
+    values = [v.encode(errors="replace") if isinstance(v, str) else v for v in tensor.values]
+    data = np.array(values, NUMBERS.get(tensor.datatype, "O")).reshape(tensor.shape)
+    return triton.InferInput(tensor.name, tensor.shape, tensor.datatype).set_data_from_numpy(data)
+
+
+def _failure(error: Any) -> Failure:
+    if error.status() is None:
+        return model_failure(error.message())
+    return Failure(f"grpc_{error.status().rpartition('.')[2].lower()}", error.message() or error.status())

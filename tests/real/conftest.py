@@ -1,0 +1,33 @@
+"""Real servers, each started once for the session. `python tests/real/servers/install.py` installs them."""
+
+import pytest
+
+from tests.real.servers import install, launch
+from tests.support.needs import need
+
+
+def start(recipe, launcher, tmp_path_factory):
+    need(install.is_installed(recipe), f"{recipe.__name__} is missing: run tests/real/servers/install.py")
+    with launcher(tmp_path_factory.mktemp(recipe.__name__)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def nemo_server(tmp_path_factory):
+    """Triton running NeMo's HuggingFaceLLMDeploy with distilgpt2, as the model `hf`."""
+    yield from start(install.nemo, launch.nemo, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def stream_server(tmp_path_factory):
+    """Triton running stand-ins for the models `vllm`, `ensemble` and `tensorrt_llm_bls`."""
+    yield from start(install.triton, launch.stream_models, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def openai_server(tmp_path_factory):
+    """SmolLM2 on llama.cpp, or on `transformers serve` where micromamba was missing."""
+    if install.is_installed(install.transformers_serve) and not install.is_installed(install.llama_cpp):
+        yield from start(install.transformers_serve, launch.transformers_serve, tmp_path_factory)
+    else:
+        yield from start(install.llama_cpp, launch.llama_cpp, tmp_path_factory)
