@@ -1,0 +1,184 @@
+"""`llm-users init`: a commented config and a locustfile, filled in from the server."""
+
+import json
+import sys
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from llm_users.cli import command_parser
+from llm_users.clients import ServerInfo, check_server, fetch
+from llm_users.clients.checks import CHECK_TIMEOUT, target_address
+from llm_users.clients.openai import api_path
+from llm_users.config import Target, load_config, parse_setting
+from llm_users.config.yaml_text import write_yaml
+from llm_users.errors import Exit, InputError
+from llm_users.text import printable
+
+CONFIG = Path("load-test.yaml")
+LOCUSTFILE = Path("locustfile.py")
+USER_CLASS = "from llm_users import LLMUser\nclass Model(LLMUser): pass\n"
+TRITON_APIS = ("triton-hf", "triton-vllm", "triton-trtllm")
+TEMPLATE_TOKENS = 50
+"""Room left in a prompt for the chat template and special tokens."""
+
+_TEXT = """\
+# Run it with `llm-users run {name}`; add --web for Locust's web UI.
+# `llm-users schema` describes every key.
+target:
+  # tgi | triton-hf | triton-vllm | triton-trtllm | openai-chat | openai-completions
+{target}
+
+# tokenizer: openai-community/gpt2  # a hub name, a folder or a tokenizer.json; default: the model's
+
+workload:{limits}
+  input_tokens: {{dist: normal, mean: {mean}, stddev: {stddev}, min: {shortest}, max: {longest}}}
+  output_tokens: {output}
+  # turns: 4  # conversations, each turn with the history so far
+
+load:
+  users: 8  # each waits for its reply; or `rate: 2` requests a second, however slow the server is
+  duration: 60s
+
+# A run that misses these ends with status 1.
+# slo: {{{bounds}, max_error_rate: 0.01}}
+"""
+_TARGET_HINTS = {
+    "model": "my-model  # asked of the server where left out",
+    "api_key_env": "MY_KEY  # the variable that holds the key, never the key itself",
+    "params": "{temperature: 0.7}  # sent as they are",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("init")
+    parser.epilog = f"It writes {CONFIG} and {LOCUSTFILE} in the current folder, and overwrites nothing."
+    parser.add_argument(
+        "server", nargs="?", metavar="URL", help="a server to ask for its API, model and limits"
+    )
+    parser.add_argument("--url", help="the same as URL")
+    parser.add_argument("--api", help="the server's API, where it cannot be detected or has several")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="target.KEY=VALUE",
+        help="what it takes to reach the server, such as target.api_key_env=MY_KEY",
+    )
+    args = parser.parse_args(argv)
+    if args.server and args.url:
+        raise InputError("The URL is given twice. Keep one.")
+    flags = {"target.api": args.api, "target.url": args.server or args.url}
+    settings = dict(map(parse_setting, args.set)) | {key: value for key, value in flags.items() if value}
+    if other := [key for key in settings if not key.startswith("target.")]:
+        raise InputError(f"init sets only keys of target. Write {other[0]} in {CONFIG} afterwards.")
+
+    if "target.url" in settings:
+        target, server = _ask(settings)
+    else:
+        usual = "grpc://localhost:8001" if args.api in TRITON_APIS else "http://localhost:8080"
+        target, server = _target(settings | {"target.url": usual}), ServerInfo()
+    for warning in server.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+
+    names = (CONFIG.with_stem(f"{CONFIG.stem}-{n}") if n > 1 else CONFIG for n in count(1))
+    config = next(name for name in names if _create(name, _config_text(name, target, server)))
+    about = f"{target.api} at {target.url}" + (f", model {server.model}" if server.model else "")
+    print(printable(f"Wrote {config}: {about}."))
+    print(
+        f"Wrote {LOCUSTFILE}." if _create(LOCUSTFILE, USER_CLASS) else f"Kept the {LOCUSTFILE} that is there."
+    )
+    print(f"\nNext: llm-users run {config}\n  or: locust --llm-config {config}")
+    return Exit.OK
+
+
+def _target(settings: dict[str, Any]) -> Target:
+    return load_config(None, settings).target
+
+
+def _check(target: Target) -> ServerInfo:
+    return check_server(target, lambda text: print(text, file=sys.stderr))
+
+
+def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
+    """The target, with the first API that the server turns out to speak."""
+    if "target.api" in settings:
+        apis = (settings["target.api"],)
+    elif str(settings["target.url"]).lower().startswith(("grpc://", "grpcs://")):
+        apis = TRITON_APIS
+    else:
+        apis = _detect(_target(settings))
+    errors = []
+    for api in apis:
+        target = _target(settings | {"target.api": api})
+        try:
+            return target, _check(target)
+        except InputError as error:
+            errors.append(error)
+    # That Triton's model suits some other API is the least useful thing to say.
+    raise min(errors, key=lambda error: "the inputs of" in str(error))
+
+
+def _detect(target: Target) -> tuple[str, ...]:
+    """Tell the kind of HTTP server by the pages that it has."""
+    _check(target)  # Explains a dead URL, and waits for a server that is waking.
+    address = target_address(target)
+
+    def has(path: str, key: str) -> bool:
+        status, body = fetch(target, address._replace(path=path).url + address.query, CHECK_TIMEOUT)
+        try:
+            return status == 401 or (status == 200 and key in json.loads(body))
+        except (ValueError, TypeError, RecursionError):
+            return False
+
+    if address.path.endswith("/completions"):
+        return ("openai-chat" if address.path.endswith("/chat/completions") else "openai-completions",)
+    root = address.path.removesuffix("/generate").removesuffix("/generate_stream")
+    if has(f"{root}/info", "model_id"):
+        return ("tgi",)
+    if has(f"{api_path(target)}/models", "data"):
+        return ("openai-chat",)
+    if has(f"{root}/v2", "extensions"):
+        return TRITON_APIS
+    raise InputError(
+        f"{address.url} answers, but not as TGI (/info), an OpenAI-compatible server (/v1/models) or "
+        "Triton (/v2) would. Check the URL, or name the API with --api."
+    )
+
+
+def _config_text(name: Path, target: Target, server: ServerInfo) -> str:
+    given = target.model_dump(mode="json", exclude_defaults=True)
+    keys = {"api": target.api, "url": target.url} | ({"model": server.model} if server.model else {}) | given
+    lines = write_yaml(keys).splitlines()
+    lines += [f"# {key}: {hint}" for key, hint in _TARGET_HINTS.items() if key not in keys]
+
+    total = server.max_total_tokens
+    output = max(1, min(150, total // 4)) if total else 150
+    limits = {"in a prompt": server.max_input_tokens, "with the answer": total}
+    stated = " and ".join(f"{tokens} tokens {what}" for what, tokens in limits.items() if tokens)
+    room = min(server.max_input_tokens or sys.maxsize, total - output if total else sys.maxsize)
+    longest = max(1, min(850, max(room - TEMPLATE_TOKENS, room // 2)))
+    mean, stddev, shortest = (max(1, tokens * longest // 850) for tokens in (550, 150, 250))
+    return _TEXT.format(
+        name=name,
+        target="\n".join(f"  {line}" for line in lines),
+        limits=f"\n  # The server takes up to {stated}." if stated else "",
+        mean=mean,
+        stddev=stddev,
+        shortest=shortest,
+        longest=longest,
+        output=output,
+        bounds="ttft_ms: 500, tpot_ms: 50" if target.streams else "e2e_ms: 10000",
+    )
+
+
+def _create(path: Path, text: str) -> bool:
+    """False if the file is there already."""
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Run init in another folder.") from None
+    return True
