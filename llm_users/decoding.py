@@ -59,7 +59,7 @@ class TextFile:
                 text = newlines.decode(decoded)
                 if (nul := text.find("\0")) >= 0:
                     line += text.count("\n", 0, nul)
-                    raise InputError(f"{self.path}, line {line}: this is not text; save the file as UTF-8")
+                    raise InputError(f"{self.path}, line {line} holds a NUL byte; save it as UTF-8 text")
                 line += text.count("\n")
                 yield text
             yield newlines.decode("", final=True)
@@ -139,7 +139,7 @@ def _unicode_encoding(start: bytes) -> str:
             return encoding
     # Without a mark, UTF-16 shows in the zero bytes of its spaces, digits and line ends.
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start) // 200):
+    if max(even, odd) > max(4 * min(even, odd), len(start) // 40, 1):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 

@@ -63,8 +63,8 @@ def _all_keys(section: type[Section], above: Key = ()) -> Iterator[Key]:
             yield from _all_keys(inner, (*above, name))
 
 
-_KEYS = sorted(_all_keys(Config), key=len)
-KNOWN_KEYS = frozenset(key[-1] for key in _KEYS)
+ALL_KEYS = sorted(_all_keys(Config), key=len)
+KNOWN_KEYS = frozenset(key[-1] for key in ALL_KEYS)
 
 
 @dataclass
@@ -115,7 +115,10 @@ def explain(error: ValidationError, origins: Origins) -> str:
     for detail in details[:_MOST_SHOWN]:
         key = tuple(part for part in detail["loc"] if not re.fullmatch(r"<[a-z]+>", str(part)))
         key += getattr(detail.get("ctx", {}).get("error"), "key", ())
-        messages.append(f"{origins.place(key)}{dotted(key)} {_cause(detail)}")
+        message = f"{origins.place(key)}{dotted(key)} {_cause(detail)}"
+        if origins.settings and "cannot go with" in message:
+            message += " (--set KEY=null removes a key)"
+        messages.append(message)
     if len(details) > _MOST_SHOWN:
         messages.append(f"and {len(details) - _MOST_SHOWN} more")
     return "\n".join(dict.fromkeys(messages))
@@ -162,11 +165,13 @@ def _suggest(location: Key) -> str:
     written = str(location[-1])[:60].lower().replace("-", "_")
     if ":" in written:
         return "put a space after the colon"
+    if written.isdigit():
+        return "write a number without commas"
     if "." in written:
         return "in a file, write each part of a dotted key on its own line, indented under the one before"
     name = _OTHER_TOOLS_WORDS.get(written, written)
     near = difflib.get_close_matches(name, allowed, 1)
-    homes = [key for key in _KEYS if key[-1] == name]
+    homes = [key for key in ALL_KEYS if key[-1] == name]
     if name not in allowed and homes and (len(homes[0]) <= 2 or (len(homes) == 1 and not near)):
         return f"did you mean {dotted(homes[0])}?"
     return f"did you mean {near[0]}?" if near else f"the keys here are {', '.join(allowed)}"

@@ -26,8 +26,8 @@ class _Bell(Section):
     dist: str
     mean: _Mean = Field(description="The mean of the lengths themselves.")
     stddev: _Spread = Field(description="The standard deviation of the lengths themselves.")
-    min: Tokens = Field(1, description="A shorter draw is drawn again.")
-    max: Tokens | None = Field(None, description="A longer draw is drawn again.")
+    min: Tokens = Field(default=1, description="A shorter draw is drawn again.")
+    max: Tokens | None = Field(default=None, description="A longer draw is drawn again.")
 
     def _score(self, length: float) -> float:
         return (length - self.mean) / self.stddev
@@ -52,13 +52,13 @@ class _Bell(Section):
 class Normal(_Bell):
     """A bell curve."""
 
-    dist: Literal["normal"] = Field("normal", description="The distribution.")
+    dist: Literal["normal"] = Field(default="normal", description="The distribution.")
 
 
 class Lognormal(_Bell):
     """Many short lengths and a long tail, as in most real traffic."""
 
-    dist: Literal["lognormal"] = Field("lognormal", description="The distribution.")
+    dist: Literal["lognormal"] = Field(default="lognormal", description="The distribution.")
 
     def _score(self, length: float) -> float:
         variance = math.log1p((self.stddev / self.mean) ** 2)
@@ -78,7 +78,7 @@ class _Range(Section):
 class Uniform(_Range):
     """Every length in a range, equally often."""
 
-    dist: Literal["uniform"] = Field("uniform", description="The distribution.")
+    dist: Literal["uniform"] = Field(default="uniform", description="The distribution.")
 
 
 def _split_weights(data: Any) -> Any:
@@ -92,12 +92,12 @@ def _split_weights(data: Any) -> Any:
 class Choice(Section):
     """One of a few lengths."""
 
-    dist: Literal["choice"] = Field("choice", description="The distribution.")
+    dist: Literal["choice"] = Field(default="choice", description="The distribution.")
     values: list[Tokens] = Field(
         min_length=1, description="The lengths: a list, or a mapping of each length to its weight."
     )
     weights: list[NonNegative] | None = Field(
-        None, description="How often each is drawn, on any scale. Equal where left out."
+        default=None, description="How often each is drawn, on any scale. Equal where left out."
     )
 
     _split = model_validator(mode="before")(_split_weights)
@@ -139,7 +139,7 @@ def _to_bins(value: Any) -> Any:
 class Empirical(Section):
     """Lengths as they were counted in real traffic."""
 
-    dist: Literal["empirical"] = Field("empirical", description="The distribution.")
+    dist: Literal["empirical"] = Field(default="empirical", description="The distribution.")
     histogram: Annotated[list[Bin], Field(min_length=1), BeforeValidator(_to_bins)] = Field(
         description="Lengths or ranges, each with its weight: `{1-99: 70, 100-999: 25, 4096: 5}`. "
         "A list of `{min, max, weight}` is the same."
@@ -175,7 +175,7 @@ def _name_distribution(value: Any) -> Any:
         raise Problem("must be a number or a distribution; write {min: A, max: B} or {values: [A, B]}")
     if not isinstance(value, dict):
         return value
-    implied = next((dist for key, dist in _TELLING_KEYS.items() if key in value), None)
+    implied = next((dist for key, dist in _TELLING_KEYS.items() if key in value), "normal")
     dist = re.sub("[-_ ]", "", str(value.get("dist") or implied).lower())
     if dist == "fixed":
         for key in value:
@@ -185,8 +185,7 @@ def _name_distribution(value: Any) -> Any:
             raise Problem("is missing; add it, or write the number alone", "value")
         return to_whole(value["value"])
     if dist not in DISTRIBUTIONS:
-        written = f" (the keys here: {', '.join(map(str, value))})" if value and "dist" not in value else ""
-        raise Problem(f"must be one of fixed, {', '.join(DISTRIBUTIONS)}{written}", "dist")
+        raise Problem(f"must be one of fixed, {', '.join(DISTRIBUTIONS)}", "dist")
     return {**value, "dist": dist}
 
 

@@ -22,10 +22,10 @@ class Stage(Section):
     """A step, or with `to` a linear ramp. Each stage gets its own figures."""
 
     users: Annotated[int, Field(ge=0), BeforeValidator(to_whole)] | None = Field(
-        None, description="Users, in a closed loop."
+        default=None, description="Users, in a closed loop."
     )
-    rate: NonNegative | None = Field(None, description="Requests a second, in an open loop.")
-    to: NonNegative | None = Field(None, description="The users or the rate at the stage's end.")
+    rate: NonNegative | None = Field(default=None, description="Requests a second, in an open loop.")
+    to: NonNegative | None = Field(default=None, description="The users or the rate at the stage's end.")
     duration: Period = Field(description="The stage's length.")
 
     @model_validator(mode="after")
@@ -40,27 +40,34 @@ class Stage(Section):
 class Load(Section):
     """How much is sent, and for how long. Give one of `users`, `rate` and `stages`; else one user."""
 
-    users: Count | None = Field(None, description="Closed loop: users, who each wait for their reply.")
-    rate: Positive | None = Field(None, description="Open loop: requests a second, over all workers.")
+    users: Count | None = Field(
+        default=None, description="Closed loop: users, who each wait for their reply."
+    )
+    rate: Positive | None = Field(default=None, description="Open loop: requests a second, over all workers.")
     arrivals: Annotated[Literal["poisson", "constant", "gamma"], WORD] = Field(
-        "poisson", description="How the requests of a rate are spaced."
+        default="poisson", description="How the requests of a rate are spaced."
     )
     burstiness: Annotated[float, Field(ge=0.001, le=1e6), BeforeValidator(to_number)] = Field(
-        1.0, description="The shape of `gamma` arrivals: below 1 is burstier than Poisson, above 1 steadier."
+        default=1.0,
+        description="The shape of `gamma` arrivals: below 1 is burstier than Poisson, above 1 steadier.",
     )
     duration: Period | None = Field(
-        None, description="The measured time. Where left out: 60 s, but no limit with `requests` or a trace."
+        default=None,
+        description="The measured time. Where left out: 60 s, but no limit with `requests` or a trace.",
     )
-    requests: Count | None = Field(None, description="End after exactly this many, over all workers.")
+    requests: Count | None = Field(default=None, description="End after exactly this many, over all workers.")
     ramp: Seconds = Field(
-        1.0, description="The time over which users start. A rate or a trace is not ramped."
+        default=1.0, description="The time over which users start. A rate or a trace is not ramped."
     )
-    warmup: Seconds = Field(0.0, description="Load before the measured time. Its requests are only counted.")
-    drain: Seconds = Field(30.0, description="The time that open requests get at the end.")
+    warmup: Seconds = Field(
+        default=0.0, description="Load before the measured time. Its requests are only counted."
+    )
+    drain: Seconds = Field(default=30.0, description="The time that open requests get at the end.")
     max_in_flight: Count = Field(
-        20_000, description="Open loop: a request due while this many are open is `dropped`, a failure."
+        default=20_000,
+        description="Open loop: a request due while this many are open is `dropped`, a failure.",
     )
-    stages: list[Stage] = Field([], description="Steps and ramps, one after the other.")
+    stages: list[Stage] = Field(default=[], description="Steps and ramps, one after the other.")
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -1,5 +1,6 @@
 """From a file and command-line settings to a Config, and back."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -66,8 +67,9 @@ def dump_config(config: Config) -> str:
 
 
 def _read(path: Path) -> Document:
+    file = TextFile(path)
     text = ""
-    for chunk in TextFile(path).chunks():
+    for chunk in file.chunks():
         text += chunk
         if len(text) > CONFIG_BYTES:
             raise InputError(
@@ -78,6 +80,9 @@ def _read(path: Path) -> Document:
         document = read_yaml(text)
     except YamlError as error:
         raise InputError(f"{path}, line {error.line} {error}") from None
+    if not str(document.data).isascii():  # A guess at the letters of a comment does no harm.
+        for warning in file.warnings:
+            logging.getLogger(__name__).warning(warning)
     if document.data is None:
         return Document({}, {})
     if not isinstance(document.data, dict):
@@ -126,11 +131,7 @@ def _find(data: Any, key: Key) -> Any:
 
 def _put(data: Any, key: Key, value: Any) -> None:
     removes = value is None and "params" not in key[:-1]
-    if (
-        removes
-        and _find(data, key) is None
-        and ((len(key) > 1 and key[-2] == "headers") or key[-1] in KNOWN_KEYS)
-    ):
+    if removes and _find(data, key) is None and (key[-1] in KNOWN_KEYS or "headers" in key):
         return
     for depth, part in enumerate(key):
         if isinstance(data, list) and not (isinstance(part, int) and part < len(data)):
@@ -159,11 +160,16 @@ def _resolve_paths(data: dict[str, Any], origins: Origins) -> None:
     for key in _path_keys(data):
         if (written := _find(data, key)) is not None:
             _put(data, key, _absolute(str(written).strip(), origins.folder(key)))
-    name = str(data.get("tokenizer", "words")).strip()
-    path = _absolute(name, origins.folder(("tokenizer",)))
+    if "tokenizer" in data:
+        data["tokenizer"] = _tokenizer(str(data["tokenizer"]).strip(), origins.folder(("tokenizer",)))
+
+
+def _tokenizer(name: str, folder: Path) -> str:
+    if name.lower() == "words":
+        return "words"
+    path = _absolute(name, folder)
     spelt_as_path = name.startswith((".", "~", "/")) or name.endswith(".json") or name.count("/") > 1
-    if name != "words" and (spelt_as_path or os.path.exists(path)):  # noqa: PTH110 (this one never raises)
-        data["tokenizer"] = path
+    return path if spelt_as_path or os.path.exists(path) else name  # noqa: PTH110 (this one never raises)
 
 
 def _absolute(written: str, folder: Path) -> str:

@@ -16,17 +16,19 @@ class Config(Section):
 
     target: Target = Field(description="The server.")
     tokenizer: Name | None = Field(
-        None,
+        default=None,
         description="A hub name, a folder or a `tokenizer.json`; the model's where left out. "
         "`words` needs no download, and marks lengths as estimates.",
     )
-    seed: Whole = Field(1, description="Fixes lengths and arrival times. Prompt text is new on every run.")
+    seed: Whole = Field(
+        default=1, description="Fixes lengths and arrival times. Prompt text is new on every run."
+    )
     workload: Workload = Field(default_factory=Workload, description="What is sent.")
     load: Load = Field(default_factory=Load, description="How much is sent, and for how long.")
     slo: SLO = Field(default_factory=SLO, description="What counts as good.")
-    search: Search | None = Field(None, description="The range of `llm-users search`.")
+    search: Search | None = Field(default=None, description="The range of `llm-users search`.")
     cost_per_hour: NonNegative | None = Field(
-        None, description="The server's cost, from which that of a million tokens is worked out."
+        default=None, description="The server's cost, from which that of a million tokens is worked out."
     )
 
     @property
@@ -43,8 +45,8 @@ class Config(Section):
                 "load.ramp is for users, and a rate or a trace is not ramped. "
                 "To ramp a rate, use a stage such as {rate: 1, to: 20, duration: 60}."
             )
-        if self.target.ignore_eos and self.target.api in ("tgi", "triton-hf"):
-            found.append(f"target.ignore_eos has no effect: {self.target.api} cannot force a reply's length.")
+        if self.load.users and self.load.max_in_flight != Load().max_in_flight and not self.search:
+            found.append("load.max_in_flight is for a rate or a trace; each user has one request open.")
         return found
 
     @model_validator(mode="after")
@@ -63,6 +65,19 @@ class Config(Section):
                 "workload",
                 "chat_template",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _complete_scenario_slos(self) -> Self:
+        """Done on loading, as a dump no longer tells what a scenario's SLO had left out."""
+        scenarios = []
+        for scenario in self.workload.scenarios:
+            if scenario.slo:
+                own = scenario.slo.model_dump(exclude_unset=True, exclude_none=True)
+                scenario = scenario.model_copy(update={"slo": self.slo.model_copy(update=own)})
+            scenarios.append(scenario)
+        if scenarios:
+            object.__setattr__(self, "workload", self.workload.model_copy(update={"scenarios": scenarios}))
         return self
 
     @model_validator(mode="after")

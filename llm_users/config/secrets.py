@@ -121,7 +121,7 @@ def _variable(name: str, key: str) -> str:
     if value := os.environ.get(name, "").strip():
         return _sendable(value, name)
     # What is not spelt like a variable may be the key itself, in the wrong place.
-    shown = name if name in os.environ or re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name) else "NAME"
+    shown = name if name in os.environ or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "NAME"
     raise InputError(
         f"{key} names an environment variable that is {'empty' if name in os.environ else 'not set'}. "
         f"Run `export {shown}=...` first, on every worker too."

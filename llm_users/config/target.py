@@ -123,44 +123,62 @@ def _to_metrics_url(value: Any) -> Any:
     word = str(value).lower()
     if value is None or word in ("true", "yes", "on"):
         return None
+    if "${" in word:
+        raise Problem("takes no ${NAME}; on the target's own host, it is sent the target's credentials")
     return False if word in ("false", "no", "off") else _to_url(value, ("http", "https"))
 
 
 class Target(Section):
     """The server, and how to speak to it."""
 
-    api: Annotated[Api, WORD] = Field("tgi", description="The protocol that the server speaks.")
+    api: Annotated[Api, WORD] = Field(default="tgi", description="The protocol that the server speaks.")
     url: str = Field(
         description="The server, with any path prefix. Triton also takes `grpc://` and `grpcs://`, and a "
         "bare host is its HTTP port, 8000. A password or a key in the query is written `${NAME}`."
     )
-    model: Name | None = Field(None, description="The model's name. Asked of the server where left out.")
+    model: Name | None = Field(
+        default=None, description="The model's name. Asked of the server where left out."
+    )
     api_key_env: Annotated[str, BeforeValidator(_to_variable)] | None = Field(
-        None, description="The name of the environment variable whose value is sent as a bearer token."
+        default=None,
+        description="The name of the environment variable whose value is sent as a bearer token.",
     )
-    stream: Switch = Field(True, description="Ask for tokens as they are made. `triton-hf` never streams.")
+    stream: Switch = Field(
+        default=True, description="Ask for tokens as they are made. `triton-hf` never streams."
+    )
     client: Annotated[Literal["fast", "stock"], WORD] = Field(
-        "fast", description="`stock` sends through the vendor's own client (TGI, or Triton over gRPC)."
+        default="fast",
+        description="`stock` sends through the vendor's own client (TGI, or Triton over gRPC).",
     )
-    timeout: Period = Field(600.0, description="The time allowed for a whole request.")
-    stall_timeout: Period = Field(120.0, description="The time allowed between tokens, from the first on.")
-    ready_timeout: Seconds = Field(600.0, description="How long to wait for a server that is still waking.")
+    timeout: Period = Field(default=600.0, description="The time allowed for a whole request.")
+    stall_timeout: Period = Field(
+        default=120.0, description="The time allowed between tokens, from the first on."
+    )
+    ready_timeout: Seconds = Field(
+        default=600.0, description="How long to wait for a server that is still waking."
+    )
     headers: Annotated[dict[str, str], BeforeValidator(_to_headers)] = Field(
-        {}, description="Sent with every request. A secret is written `${NAME}`; a literal one is refused."
+        default={},
+        description="Sent with every request. A secret is written `${NAME}`; a literal one is refused.",
     )
     params: Params = Field(
-        {}, description="Fields of the request, sent as they are. `null` removes one that would be sent."
+        default={},
+        description="Fields of the request, sent as they are. `null` removes one that would be sent.",
     )
-    ca_file: Name | None = Field(None, description="A PEM file of the certificates to trust.")
-    verify_tls: Switch = Field(True, description="Check the server's certificate.")
-    cert_file: Name | None = Field(None, description="A client certificate, as a PEM file.")
-    key_file: Name | None = Field(None, description="Its private key, if that is not in `cert_file`.")
-    ignore_eos: Switch = Field(False, description="Force replies to their full length, where a server can.")
+    ca_file: Name | None = Field(default=None, description="A PEM file of the certificates to trust.")
+    verify_tls: Switch = Field(default=True, description="Check the server's certificate.")
+    cert_file: Name | None = Field(default=None, description="A client certificate, as a PEM file.")
+    key_file: Name | None = Field(default=None, description="Its private key, if that is not in `cert_file`.")
+    ignore_eos: Switch = Field(
+        default=False, description="Force replies to their full length, where a server can."
+    )
     ttft_probe: Share = Field(
-        0.0, description="Without streaming: the share of requests sent for one token, to estimate TTFT."
+        default=0.0,
+        description="Without streaming: the share of requests sent for one token, to estimate TTFT.",
     )
     metrics_url: Annotated[str | Literal[False] | None, BeforeValidator(_to_metrics_url)] = Field(
-        None, description="The server's Prometheus page. Looked for where left out; `false` turns it off."
+        default=None,
+        description="The server's Prometheus page. Looked for where left out; `false` turns it off.",
     )
 
     @property

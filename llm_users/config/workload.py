@@ -34,7 +34,7 @@ class Prefix(Section):
     """Text that prompts share at their start, as a prefix cache would see in production."""
 
     tokens: Tokens = Field(description="The length of a prefix. It is part of `input_tokens`.")
-    count: Count = Field(1, description="How many different prefixes there are.")
+    count: Count = Field(default=1, description="How many different prefixes there are.")
 
 
 class Pause(Section):
@@ -58,8 +58,8 @@ ThinkTime = Annotated[
 class Window(Section):
     """The part of a trace to play, in the trace's own time from its first row."""
 
-    start: Seconds = Field(0.0, description="Earlier rows are passed over.")
-    end: Period | None = Field(None, description="Rows from this time on are left out.")
+    start: Seconds = Field(default=0.0, description="Earlier rows are passed over.")
+    end: Period | None = Field(default=None, description="Rows from this time on are left out.")
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -79,53 +79,60 @@ class Scenario(Section):
     """One kind of request in a mix. What it leaves out comes from `workload`, `target` and `slo`."""
 
     name: Name = Field(description="Names its rows in Locust's stats, and its figures.")
-    weight: Positive = Field(1.0, description="How often it is drawn, on any scale.")
-    input_tokens: Length | None = Field(None, description="In place of `workload.input_tokens`.")
-    output_tokens: Length | None = Field(None, description="In place of `workload.output_tokens`.")
-    prefix: Prefix | None = Field(None, description="In place of `workload.prefix`.")
-    system: Text | None = Field(None, description="In place of `workload.system`.")
-    turns: Length | None = Field(None, description="In place of `workload.turns`.")
-    think_time: ThinkTime | None = Field(None, description="In place of `workload.think_time`.")
-    file: Name | None = Field(None, description="In place of `workload.file`.")
-    model: Name | None = Field(None, description="A model or LoRA adapter in place of `target.model`.")
-    params: Params = Field({}, description="Laid over `target.params`.")
-    slo: SLO | None = Field(None, description="Its own SLO.")
+    weight: Positive = Field(default=1.0, description="How often it is drawn, on any scale.")
+    input_tokens: Length | None = Field(default=None, description="In place of `workload.input_tokens`.")
+    output_tokens: Length | None = Field(default=None, description="In place of `workload.output_tokens`.")
+    prefix: Prefix | None = Field(default=None, description="In place of `workload.prefix`.")
+    system: Text | None = Field(default=None, description="In place of `workload.system`.")
+    turns: Length | None = Field(default=None, description="In place of `workload.turns`.")
+    think_time: ThinkTime | None = Field(default=None, description="In place of `workload.think_time`.")
+    file: Name | None = Field(default=None, description="In place of `workload.file`.")
+    model: Name | None = Field(
+        default=None, description="A model or LoRA adapter in place of `target.model`."
+    )
+    params: Params = Field(default={}, description="Laid over `target.params`.")
+    slo: SLO | None = Field(default=None, description="Laid over `slo`.")
 
 
 class Workload(Section):
     """What is sent."""
 
     input_tokens: Length = Field(
-        550, description="A prompt's length: `prefix` included, special tokens and the chat template not."
+        default=550,
+        description="A prompt's length: `prefix` included, special tokens and the chat template not.",
     )
     output_tokens: Length = Field(
-        150, description="The most tokens asked for. With `file`, the recorded reply's where left out."
+        default=150,
+        description="The most tokens asked for. With `file`, the recorded reply's where left out.",
     )
-    prefix: Prefix | None = Field(None, description="Shared prefixes.")
-    system: Text | None = Field(None, description="A system prompt, sent with every request.")
+    prefix: Prefix | None = Field(default=None, description="Shared prefixes.")
+    system: Text | None = Field(default=None, description="A system prompt, sent with every request.")
     turns: Length = Field(
-        1,
-        description="Requests in a conversation, each with the history so far. With `file`, all where left out.",
+        default=1,
+        description="Requests in a conversation. With `file`, every recorded turn where left out.",
     )
-    think_time: ThinkTime = Field(0.0, description="A user's pause between requests or turns.")
-    file: Name | None = Field(None, description="Your own prompts: text, JSONL, CSV or ShareGPT.")
+    think_time: ThinkTime = Field(default=0.0, description="A user's pause between requests or turns.")
+    file: Name | None = Field(default=None, description="Your own prompts: text, JSONL, CSV or ShareGPT.")
     trace: Name | None = Field(
-        None,
+        default=None,
         description="Recorded lengths and arrival times. With `users`, `rate` or `stages`, the lengths alone.",
     )
-    speed: Positive = Field(1.0, description="How many times faster than recorded the trace is played.")
-    window: Window | None = Field(None, description="The part of the trace to play.")
-    abandon: Abandon | None = Field(None, description="Hang up on some requests.")
+    speed: Positive = Field(
+        default=1.0, description="How many times faster than recorded the trace is played."
+    )
+    window: Window | None = Field(default=None, description="The part of the trace to play.")
+    abandon: Abandon | None = Field(default=None, description="Hang up on some requests.")
     chat_template: Switch = Field(
-        False, description="Apply the tokenizer's chat template before sending to a raw-prompt API."
+        default=False, description="Apply the tokenizer's chat template before sending to a raw-prompt API."
     )
     over_limit: Annotated[Literal["refuse", "clip"], WORD] = Field(
-        "refuse", description="What to do with lengths beyond the limits that the server states."
+        default="refuse", description="What to do with lengths beyond the limits that the server states."
     )
     salt: Whole | None = Field(
-        None, description="Repeats the prompt text of the run whose summary gives it. New where left out."
+        default=None,
+        description="Repeats the prompt text of the run whose summary gives it. New where left out.",
     )
-    scenarios: list[Scenario] = Field([], description="A weighted mix of kinds of request.")
+    scenarios: list[Scenario] = Field(default=[], description="A weighted mix of kinds of request.")
 
     @property
     def reads_files(self) -> bool:
@@ -133,7 +140,7 @@ class Workload(Section):
 
     @model_serializer(mode="wrap")
     def _keep_lengths_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A file brings its own lengths, so a default must not come back looking as if it were written."""
+        """A file brings its own lengths, so a default must not come back as if it had been written."""
         from_files = {"input_tokens", "output_tokens", "turns"} if self.reads_files else set()
         unset = from_files - self.model_fields_set
         return {key: value for key, value in dump(self).items() if key not in unset}

@@ -1,11 +1,13 @@
 """YAML to plain data and back, without YAML 1.1's guesses and within the limits."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from llm_users.config.explain import dotted
 from llm_users.config.values import Bare, Key
 from llm_users.errors import InputError
 from llm_users.limits import CONFIG_ALIASES, CONFIG_BYTES, CONFIG_DEPTH
@@ -13,6 +15,8 @@ from llm_users.limits import CONFIG_ALIASES, CONFIG_BYTES, CONFIG_DEPTH
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.I)
+_LAYOUT = re.compile(r"^[- \xa0]*+([\w.-]++:[ \xa0]+)?", re.M)
+_TOO_DEEP = f"is nested more than {CONFIG_DEPTH} deep, the limit; flatten it"
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 _PLAIN_TAGS = {None, *(f"tag:yaml.org,2002:{tag}" for tag in ("int", "float", "bool", "null", "map", "seq"))}
 
@@ -33,6 +37,8 @@ class Document:
 
 
 def read_yaml(text: str) -> Document:
+    if "\xa0" in text:  # YAML that was copied from a web page is laid out with non-breaking spaces.
+        text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     try:
         return _Reader(text).document()
     except yaml.MarkedYAMLError as error:
@@ -49,6 +55,10 @@ def _explain_syntax(error: yaml.MarkedYAMLError, lines: list[str]) -> YamlError:
     number, line = numbers[0], lines[numbers[0] - 1]
     if re.match(r" *\t", line):
         return YamlError(number, "is indented with a tab, which YAML does not allow; use spaces")
+    if line.startswith("```"):
+        return YamlError(number, "is a Markdown fence; remove the ``` lines")
+    if "nesting depth" in (error.problem or ""):  # The parser looks ahead, and has a limit of its own.
+        return YamlError(number, _TOO_DEEP)
     problem = re.sub(r",? but (got|found) .*| ['\"].{2,}['\"]$", "", error.problem or "bad syntax")
     if "${" in line and "flow" in (error.context or ""):
         fix = 'inside { } or [ ], put quotes around "${NAME}"'
@@ -78,7 +88,7 @@ class _Reader:
     """Builds the data from the parser's events, so that a limit is met before memory is spent."""
 
     def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, _LOADER)
+        self._events: Iterator[Any] = yaml.parse(text, _LOADER)
         self._lines: dict[Key, int] = {}
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._aliases = 0
@@ -120,7 +130,7 @@ class _Reader:
         self._size += size
         self._deepest = max(self._deepest, depth)
         if depth > CONFIG_DEPTH:
-            raise YamlError(_line(event), f"is nested more than {CONFIG_DEPTH} deep, the limit; flatten it")
+            raise YamlError(_line(event), _TOO_DEEP)
         if self._size > CONFIG_BYTES:
             raise YamlError(_line(event), f"has aliases that expand past {CONFIG_BYTES:,} bytes; use fewer")
 
@@ -138,13 +148,20 @@ class _Reader:
 
     def _sequence(self, key: Key) -> list[Any]:
         items: list[Any] = []
+        end = -2
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            if event.start_mark.index == end + 1 and re.fullmatch(r"0\d\d", getattr(event, "value", "")):
+                raise YamlError(
+                    _line(event), "has a comma inside a number, which splits it in two; remove it"
+                )
+            end = event.end_mark.index
             self._lines[*key, len(items)] = _line(event)
             items.append(self._node(event, (*key, len(items))))
         return items
 
     def _mapping(self, key: Key) -> dict[str, Any]:
         own: dict[str, Any] = {}
+        merges = False
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise YamlError(
@@ -154,11 +171,12 @@ class _Reader:
             here = (*key, event.value)
             if event.value in own:
                 raise YamlError(
-                    _line(event), f"repeats the key of line {self._lines[here]}; keep one of them"
+                    _line(event), f"has a duplicate of {dotted(here)} from line {self._lines[here]}; keep one"
                 )
             self._lines[here] = _line(event)
+            merges = merges or (event.value == "<<" and not event.style)
             own[event.value] = self._node(next(self._events), here)
-        merged = own.pop("<<", [])
+        merged = own.pop("<<") if merges else []
         for base in merged if isinstance(merged, list) else [merged]:
             if not isinstance(base, dict):
                 raise YamlError(

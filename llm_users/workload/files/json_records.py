@@ -21,11 +21,13 @@ from llm_users.workload.files.reader import (
     to_fields,
 )
 
-_COMMENTS = r"(?:\s*+(?:#|//)[^\n]*+\n)*+\s*+"
-_ARRAY = re.compile(r'\s*(\{\s*"(?:prompts|data|requests|records|rows|items)"\s*:\s*)?\[(?=\s*[{"\]])')
+_COMMENTS = r"(?:\s*+(?:#|//|```)[^\n]*+\n)*+\s*+"
+_ARRAY = re.compile(
+    _COMMENTS + r'(\{\s*"(?:prompts|data|requests|records|rows|items)"\s*:\s*)?\[(?=' + _COMMENTS + r'[{"\]])'
+)
 _OBJECT = re.compile(_COMMENTS + r'\{\s*["}]')
 _INDENTED = re.compile(r'\s*\{[ \t]*\n|\s*\{[^\n]*[,\[{][ \t]*\n\s+["{]')
-_BETWEEN = re.compile(r"[\s,]*")
+_BETWEEN = re.compile(r"(?:[\s,]++|(?:#|//|```)[^\n]*+\n)*+")
 
 
 class _Torn(str):
@@ -105,7 +107,7 @@ class JsonRecords:
         places = count()
         held = None
         for number, line in enumerate(self._file.lines(), 1):
-            if (text := line.strip().rstrip(",")) and not text.startswith(("#", "//")):
+            if (text := line.strip().rstrip(",")) and not text.startswith(("#", "//", "```")):
                 if held:
                     yield held
                 held = (next(places), number, text)
@@ -115,6 +117,11 @@ class JsonRecords:
 
 def _not_json(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
+        before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+        if "trailing comma" in error.msg or (before.endswith(",") and after in ("]", "}")):
+            return "JSON allows no comma before a closing bracket"
+        if after == "'":
+            return "JSON takes double quotes, not single ones"
         return f"this is not valid JSON ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
     return "this JSON is nested too deeply, or holds too long a number"
 
@@ -167,12 +174,15 @@ class _Stream:
         return added > 0
 
     def _peek(self) -> str:
-        """The first character after any spaces and commas; none at the end."""
+        """The first character after any spaces, commas and comments; none at the end."""
         while True:
             between = _BETWEEN.match(self._text, self._at)
             self._move_to(between.end() if between else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            first = self._text[self._at : self._at + 1]
+            # A comment may go on in the next chunk.
+            whole = first and (first not in "#/`" or "\n" in self._text[self._at :])
+            if whole or not self._read_more():
+                return first
 
     def _value(self) -> Any:
         while True:

@@ -2,12 +2,13 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from llm_users.limits import PROMPT_TOKENS
 from llm_users.workload.files.reader import Ambiguous, BadRecord, shown
 
-_SPACES = " '\u2019\u00a0\u202f\u2009"
+_SPACES = " '\u2019"
 
 
 def _spelling(decimal: str, groups: str) -> re.Pattern[str]:
@@ -26,7 +27,7 @@ class Numbers:
 
     def number(self, value: Any, name: str, whole: bool = False) -> float:
         if isinstance(value, str):
-            text = value.strip().lstrip("'")
+            text = unicodedata.normalize("NFKC", value).strip().lstrip("'")
             if len(text) < 20 and text.isascii() and text.isdigit():
                 return int(text)
             readings = self._readings(text, whole)

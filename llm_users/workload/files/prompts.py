@@ -27,8 +27,15 @@ from llm_users.workload.files.tables import Table
 _PROMPTS = ("prompt", "inputs", "prompts", "prompttext", "instruction", "question", "query", "input", "text")
 _DIALOGUES = ("conversations", "conversation", "turns")
 _SYSTEMS = ("system", "systemprompt")
-_LENGTHS = ("outputtokens", "maxtokens", "maxnewtokens", "maxcompletiontokens", "maxoutputtokens")
-_LENGTHS += ("outputlength", "outputlen")
+_LENGTHS = (
+    "outputtokens",
+    "maxtokens",
+    "maxnewtokens",
+    "maxcompletiontokens",
+    "maxoutputtokens",
+    "outputlength",
+    "outputlen",
+)
 _EXPECTED = "`prompt`, `inputs`, `messages` or `conversations`"
 
 

@@ -1,6 +1,7 @@
 """What the readers share: opening a file, and accounting for each record that is not used as it stands."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -41,7 +42,7 @@ def shown(value: Any) -> str:
 @lru_cache(maxsize=1024)
 def field_name(written: str) -> str:
     """A column's or a key's name without letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", written[:100].casefold().replace("μ", "u"))
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", written[:100]).casefold().replace("μ", "u"))
 
 
 def to_fields(record: dict[str, Any]) -> Fields:
@@ -69,7 +70,7 @@ class Reader:
         counted = [
             f"{self.path.name}: {what.replace('#', f'{count:,} record' + 's' * (count > 1))} "
             f"({'the first at ' * (count > 1)}{first})."
-            for what, (count, _, first) in self._counts.items()
+            for what, (count, _, first) in self._counts.copy().items()  # Another thread may be reading.
         ]
         return [*self._file.warnings, *(f"{self.path.name}: {note}." for note in self._notes), *counted]
 

@@ -6,10 +6,11 @@ from itertools import islice
 
 from llm_users.decoding import TextFile
 from llm_users.limits import PROMPT_BYTES
-from llm_users.workload.files.reader import BadRecord, Entry, Fields, field_name
+from llm_users.workload.files.reader import BadRecord, Entry, Fields, Unusable, field_name
 
 _LINES_SEARCHED = 50
 _SEPARATORS = ",;\t|"
+_TOTALS = ("total", "totals", "grand total", "sum")
 _NO_SEPARATOR = "\x1f"
 
 
@@ -41,7 +42,7 @@ class Table:
             line = self._line + rows.line_num + 1
             try:
                 cells = next(rows)
-                if cells == self._header or not "".join(cells).strip():
+                if cells == self._header or not "".join(cells).strip() or cells == ["```"]:
                     continue
                 yield place, line, cells
             except StopIteration:
@@ -55,6 +56,8 @@ class Table:
         cells, width = entry[2], len(self._names)
         if isinstance(cells, BadRecord):
             raise cells
+        if width > 1 and cells[0].strip(" :").lower() in _TOTALS:
+            raise Unusable("holding a spreadsheet's totals")
         if len(cells) > width and "".join(cells[width:]).strip():
             raise BadRecord(
                 f"the row has more cells than the header's {width}; "

@@ -1,6 +1,7 @@
 """A trace's times, as whole microseconds on a scale of which only the differences matter."""
 
 import re
+import unicodedata
 from datetime import date
 from typing import Any
 
@@ -29,7 +30,7 @@ class Times:
         """`unit` is stated by the column's name; `usual_unit` is that of the format."""
         self._name = name
         self._scale = UNITS[unit] if unit else None
-        self._usual_unit = usual_unit
+        self._usual_unit = None if unit else usual_unit
         self._numbers = numbers
         self._are_dates: bool | None = None
         self._zone: str | None = None
@@ -41,7 +42,10 @@ class Times:
     def read(self, value: Any) -> int:
         if self._are_dates is None and value not in (None, ""):
             text = str(value).strip().lower()
-            self._are_dates = bool(re.search(r"[:/]|\d[-.]\w+[-.]\d|[a-z]{3}", text) or _COMPACT.match(text))
+            self._are_dates = bool(
+                re.search(r"\d[:/]\d|\d[-.]\w+[-.]\d{2}(?!\d\b)|[a-z]{3}.*\d{4}", text)
+                or _COMPACT.match(text)
+            )
         if self._are_dates and value not in (None, ""):
             return self._date_and_time(str(value))
         number = self._numbers.number(value, self._name)
@@ -66,7 +70,9 @@ class Times:
         return UNITS[self._usual_unit]
 
     def _date_and_time(self, written: str) -> int:
-        text = _COMPACT.sub(r"\1-\2-\3 \4:\5:\6", written[:100].strip().lower().replace("\u202f", " "))
+        text = _COMPACT.sub(
+            r"\1-\2-\3 \4:\5:\6", unicodedata.normalize("NFKC", written[:100]).strip().lower()
+        )
         clock = _CLOCK.search(text)
         if clock is None:
             raise BadRecord(f"{self._name} is {shown(written)}, which has no time of day; {_ISO_FIX}")

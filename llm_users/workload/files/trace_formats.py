@@ -52,7 +52,8 @@ def stated_unit(name: str) -> str | None:
 def detect(names: list[str]) -> TraceFormat | None:
     if not time_columns(names):
         return None
-    for known in (OWN, *_FORMATS) if "status" in names and "start" in names else _FORMATS:
+    is_own = "start" in names and ("status" in names or "requestedtokens" in names)
+    for known in (OWN,) if is_own else _FORMATS:
         if not set(names).isdisjoint(known.inputs) and not set(names).isdisjoint(known.outputs):
             return known
     return None

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,17 +62,22 @@ class TraceReader(Reader):
         self._window = window or Window()
         self._passed_over = 0
         self._open()
-        self._check()
+        self._begun: Iterator[_Row] | None = self._check()
+        """The reading that the check began, which the first iteration carries on."""
 
     def __iter__(self) -> Iterator[TraceRow]:
+        rows, self._begun = self._begun or self._from_window_start(), None
         start = self._origin + round(self._window.start * MICROSECONDS)
         end = self._origin + round(self._window.end * MICROSECONDS) if self._window.end else math.inf
-        entries = islice(self._records.entries(), self._passed_over, None)
-        for time, _, _, input_tokens, output_tokens, hash_ids, scenario in self._in_order(entries):
+        for time, _, _, input_tokens, output_tokens, hash_ids, scenario in rows:
             if time >= end:
                 return
-            if time >= start:
-                yield TraceRow((time - start) / MICROSECONDS, input_tokens, output_tokens, hash_ids, scenario)
+            yield TraceRow((time - start) / MICROSECONDS, input_tokens, output_tokens, hash_ids, scenario)
+
+    def _from_window_start(self) -> Iterator[_Row]:
+        start = self._origin + round(self._window.start * MICROSECONDS)
+        rows = self._in_order(islice(self._records.entries(), self._passed_over, None))
+        return dropwhile(lambda row: row.time < start, rows)
 
     def _open(self) -> None:
         records = open_records(self._file, lambda names: detect(names) is not None, may_be_torn=True)
@@ -95,28 +100,28 @@ class TraceReader(Reader):
         lines = ((number, [line]) for number, line in enumerate(self._file.lines(), 1) if line.strip())
         return next(lines, (1, []))
 
-    def _check(self) -> None:
+    def _check(self) -> Iterator[_Row]:
         # The first pass learns how numbers and dates are spelt, which a later row may be the first to show.
         for entry in islice(self._records.entries(), CHECKED_RECORDS):
             with suppress(BadRecord, Unusable):
                 self._parse(entry)
         rows = self._in_order(self._records.entries())
-        first = next(rows, None)
-        if first is None:
+        head = list(islice(rows, CHECKED_RECORDS + 1))
+        if not head:
             raise InputError(" ".join([f"{self.path} has no row to send; add some.", *self.warnings]))
-        self._origin = first.time
-        if self._format is not OWN:
-            for _ in islice(rows, CHECKED_RECORDS):
-                pass
+        self._origin = head[0].time
         if self._times.note:
             self._notes.append(self._times.note)
         if self._window.start:
-            self._passed_over = self._rows_before(first.time + round(self._window.start * MICROSECONDS))
-            if next(iter(self), None) is None:
+            self._passed_over = self._rows_before(self._origin + round(self._window.start * MICROSECONDS))
+            rows = self._from_window_start()
+            head = list(islice(rows, 1))
+            if not head or (head[0].time - self._origin) / MICROSECONDS >= (self._window.end or math.inf):
                 raise InputError(
                     f"{self.path} has no row in workload.window, which starts {self._window.start:g} s after "
                     "the trace's first row; move or widen the window"
                 )
+        return chain(head, rows)
 
     def _rows_before(self, start: int) -> int:
         """How many rows surely come before `start`, found by parsing only one in a thousand."""
@@ -162,10 +167,7 @@ class TraceReader(Reader):
         if not (input_tokens and output_tokens):
             raise Unusable("with no tokens in or out, as a failed request has")
         hash_ids = _hash_ids(fields["hashids"]) if fields.get("hashids") else ()
-        if hash_ids and len(hash_ids) not in (
-            input_tokens // _BLOCK_TOKENS,
-            -(-input_tokens // _BLOCK_TOKENS),
-        ):
+        if hash_ids and abs(len(hash_ids) - input_tokens / _BLOCK_TOKENS) >= 1:
             self._count(f"hash_ids stand for {_BLOCK_TOKENS} tokens each, which does not fit #", entry)
         scenario = one_line(str(fields["scenario"])) if fields.get("scenario") else DEFAULT_SCENARIO
         named = None if scenario in (DEFAULT_SCENARIO, "") else scenario

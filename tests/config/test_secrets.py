@@ -1,0 +1,132 @@
+import base64
+
+import pytest
+
+from llm_users.config import Target, dump_config, parse_setting
+from llm_users.config.secrets import HUB_VARIABLES, SAVED_LOGIN, credentials, hub_token
+from llm_users.errors import InputError
+
+MARKER = "m4rkerM4RKERm4rker99"
+ENDPOINT = "https://a.us-east-1.aws.endpoints.huggingface.cloud"  # Never contacted.
+
+
+@pytest.fixture(autouse=True)
+def no_tokens(monkeypatch, tmp_path):
+    for name in (*HUB_VARIABLES, "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "url: localhost\n  api_key_env: hf_@@",
+        "url: localhost\n  api_key_env: sk-@@",
+        "url: localhost\n  api_key: @@",
+        "url: localhost\n  @@: 1",
+        "url: localhost\n  headers: {Authorization: Bearer @@}",
+        "url: localhost\n  headers: {Authorization:Bearer @@}",
+        "url: localhost\n  headers: {X-API-KEY: '@@${A}'}",
+        "url: localhost\n  headers: {Cookie: 'a=${A}; b=@@'}",
+        "url: localhost\n  headers: {X-Team: hf_@@}",
+        "url: localhost\n  headers: ['Authorization: @@']",
+        "url: localhost\n  headers: {Authorization: 'Bearer @@}",
+        "url: localhost\n  headers:\n    Authorization: Bearer: @@",
+        "url: localhost\n  headers:\n    Authorization: *@@",
+        "url: localhost\n  headers:\n    Authorization: !@@!x y",
+        "url: http://me:@@@localhost",
+        "url: http://me:@@/x@localhost",
+        "url: http://@@@localhost",
+        "url: me:@@@localhost:port",
+        "url: http://localhost/?api-key=@@",
+        "url: localhost\n  metrics_url: http://me:@@@localhost",
+    ],
+)
+def test_a_literal_secret_is_refused_and_not_repeated(refusal, lines):
+    message = refusal(f"target:\n  {lines}".replace("@@", MARKER, 1))
+    assert "m4rker" not in message.lower()
+    assert "line" in message
+
+
+def test_a_literal_credential_is_told_the_right_form(refusal):
+    assert "${NAME}" in refusal("", dict([parse_setting(f"target.headers.X-Token={MARKER}")]))
+
+
+def test_variables_are_filled_in_and_scrubbed(load, monkeypatch):
+    monkeypatch.setenv("KEY", f"{MARKER}\n")
+    monkeypatch.setenv("OTHER", "a/b+secret")
+    config = load(
+        "target:\n  url: localhost/?key=${OTHER}\n  api_key_env: KEY\n  headers:\n    Cookie: id=${OTHER}"
+    )
+    found = credentials(config.target)
+    assert found.headers == {"Cookie": "id=a/b+secret", "Authorization": f"Bearer {MARKER}"}
+    assert found.query == "key=a%2Fb%2Bsecret"
+    assert found.scrub(f"bad {MARKER}, a/b+secret, a%2Fb%2Bsecret, a\\/b+secret") == "bad ***, ***, ***, ***"
+    assert MARKER not in repr(found) + dump_config(config)
+
+
+def test_a_password_becomes_basic_authentication(monkeypatch):
+    monkeypatch.setenv("PASSWORD", "p%41ss:word")
+    found = credentials(Target(url="http://me%40home:${PASSWORD}@localhost"))
+    encoded = base64.b64encode(b"me@home:p%41ss:word").decode()
+    assert found.headers == {"Authorization": f"Basic {encoded}"}
+    assert found.scrub(encoded) == "***"
+
+
+def test_a_short_key_is_not_scrubbed_out_of_words(monkeypatch):
+    monkeypatch.setenv("KEY", "x")
+    assert (
+        credentials(Target(url="localhost", api_key_env="KEY")).scrub("max exceeded by x")
+        == "max exceeded by ***"
+    )
+
+
+def test_a_variable_that_cannot_be_sent(monkeypatch):
+    target = Target(url="localhost", api_key_env="NO_SUCH_KEY")
+    with pytest.raises(InputError, match=r"not set.*export NO_SUCH_KEY="):
+        credentials(target)
+    monkeypatch.setenv("NO_SUCH_KEY", f"{MARKER}\r\nX-More: 1")
+    with pytest.raises(InputError, match="line break") as caught:
+        credentials(target)
+    assert MARKER not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", HUB_VARIABLES)
+def test_any_spelling_of_the_hub_token_serves(monkeypatch, name):
+    monkeypatch.setenv(name, MARKER)
+    assert (hub_token().value, hub_token().source, hub_token().warnings) == (MARKER, name, [])
+    for target in (Target(url=ENDPOINT), Target(url="localhost", api_key_env="HF_TOKEN")):
+        assert credentials(target).headers == {"Authorization": f"Bearer {MARKER}"}
+        assert name in credentials(target).notes[0]
+
+
+def test_tokens_that_differ(monkeypatch, tmp_path):
+    assert hub_token() is None
+    (tmp_path / "token").write_text("saved\n")
+    monkeypatch.setenv("HF_TOKEN", "first")
+    monkeypatch.setenv("HUGGINGFACE_API_KEY", "second")
+    assert hub_token().value == "first"
+    assert f"HUGGINGFACE_API_KEY and {SAVED_LOGIN}" in hub_token().warnings[0]
+    named = credentials(Target(url="localhost", api_key_env="HUGGINGFACE_API_KEY"))
+    assert (named.headers["Authorization"], len(named.warnings)) == ("Bearer second", 1)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "localhost",
+        "http://router.huggingface.co",
+        "https://huggingface.co.example",
+        "https://nothuggingface.co",
+    ],
+)
+def test_the_hub_token_goes_nowhere_else_by_itself(monkeypatch, url):
+    monkeypatch.setenv("HF_TOKEN", MARKER)
+    assert credentials(Target(url=url)).headers == {}
+
+
+def test_the_saved_login_stays_with_the_hub(tmp_path):
+    (tmp_path / "token").write_text(MARKER)
+    assert credentials(Target(url=ENDPOINT)).headers == {"Authorization": f"Bearer {MARKER}"}
+    with pytest.raises(InputError, match="export HF_TOKEN"):
+        credentials(Target(url="localhost", api_key_env="HF_TOKEN"))

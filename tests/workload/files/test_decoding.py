@@ -1,0 +1,70 @@
+import gzip
+
+import pytest
+
+from llm_users import decoding
+from llm_users.decoding import TextFile
+from llm_users.errors import InputError
+
+LINES = ["Où est “mon” café ?", "", "Größe: 5 €", "end"]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_every_way_of_saving_gives_the_same_lines(save, encoding, end):
+    content = end.join(LINES).encode(encoding)
+    assert list(TextFile(save(content)).lines()) == LINES
+    assert list(TextFile(save(gzip.compress(content))).lines()) == LINES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_characters_and_line_ends_may_span_blocks(save, monkeypatch, encoding):
+    for size in range(4, 12):
+        monkeypatch.setattr(decoding, "_BLOCK", size)
+        assert list(TextFile(save("\r\n".join(LINES).encode(encoding))).lines()) == LINES
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Não há ação sem reação."),
+        ("cp1250", "Proszę wyjaśnić, jak działa sieć neuronowa, i podać przykład."),
+        ("cp1251", "Объясни, пожалуйста, как работает нейронная сеть, и приведи пример."),
+        ("cp1253", "Εξήγησε πώς λειτουργεί ένα νευρωνικό δίκτυο και δώσε ένα παράδειγμα."),
+        ("cp932", "ニューラルネットワークの仕組みを説明して、例を挙げてください。"),
+        ("cp936", "请解释一下神经网络是如何工作的。我们需要一个简单的例子来说明这个问题。"),
+        ("cp949", "신경망이 어떻게 작동하는지 설명하고 예를 들어 주세요."),
+    ],
+)
+def test_a_code_page_is_found_and_announced_wherever_it_first_shows(save, encoding, text):
+    file = TextFile(save(b"plain\n" * 20_000 + text.encode(encoding)))
+    assert list(file.lines())[-1] == text
+    assert f"code page {encoding[2:]}" in file.warnings[0]
+
+
+def test_joined_files(save):
+    assert list(TextFile(save("\ufeffa\n\ufeffb\n\x1a")).lines()) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("naïve café\n".encode() + "café\n".encode("cp1252"), "line 2: the text is damaged"),
+        (b"one\ntwo\0\n", "line 2 holds a NUL"),
+        (gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cut short"),
+        (b"PK\x03\x04", "spreadsheet"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"<!DOCTYPE html>", "web page"),
+    ],
+)
+def test_what_is_not_text_is_named(save, content, words):
+    with pytest.raises(InputError, match=words):
+        list(TextFile(save(content)).lines())
+
+
+def test_an_endless_line_is_refused(save, monkeypatch):
+    monkeypatch.setattr(decoding, "PROMPT_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="line 2 is longer than 1 MiB"):
+        list(TextFile(save(gzip.compress(b"a\n" + b"x" * (3 << 20)))).lines())
