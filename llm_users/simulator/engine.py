@@ -100,7 +100,7 @@ class Engine:
         elif error == "cut":
             channel.cut()
         elif error == "reset":
-            channel.link.reset()
+            channel.reset()
         elif error == "empty":
             channel.end_empty(job.streams)
         elif error == "garbage":

@@ -93,9 +93,16 @@ class Exchange:
             self.respond(200, b"{not json")
 
     def cut(self) -> None:
+        self._begin_in_vain()
+        self.link.close()
+
+    def reset(self) -> None:
+        self._begin_in_vain()
+        self.link.reset()
+
+    def _begin_in_vain(self) -> None:
         if not self.streaming:
             self.link.write(self._head(200, JSON + b"content-length: 100\r\n") + b"{")
-        self.link.close()
 
     def _head(self, status: int, headers: bytes) -> bytes:
         return (

@@ -90,15 +90,17 @@ class Call:
         if self._half_closed and not self.open:
             self.end()
 
+    def headers_to_send(self) -> bytes:
+        if not self._answered:
+            self._answered = True
+            self._h2.send_headers(self._id, HEADERS)
+        return self._h2.data_to_send()
+
     def send(self, message: bytes) -> None:
         if self.ended:
             return
         connection, stream = self._h2, self._stream
-        head = b""
-        if not self._answered:
-            self._answered = True
-            connection.send_headers(self._id, HEADERS)
-            head = connection.data_to_send()
+        head = b"" if self._answered else self.headers_to_send()
         data = PREFIX.pack(0, len(message)) + message
         size = len(data)
         if (
@@ -111,7 +113,7 @@ class Call:
             self._session.blocked[self] = None
             self._session.flush(head)
             return
-        # All that h2's send_data would do here, at a tenth of its cost.
+        # All that h2's send_data would do here, without its state machine and frame objects.
         stream.outbound_flow_control_window -= size
         connection.outbound_flow_control_window -= size
         self.link.write(head + DATA_FRAME.pack(size << 8, 0, self._id) + data)
@@ -191,6 +193,10 @@ class Message:
     def cut(self) -> None:
         self.call.open.discard(self)
         self.call.cut()
+
+    def reset(self) -> None:
+        self.link.write(self.call.headers_to_send())
+        self.link.reset()
 
 
 class GrpcSession:

@@ -40,6 +40,9 @@ class Channel(Protocol):
 
     def cut(self) -> None: ...
 
+    def reset(self) -> None:
+        """Reset the connection once the reply has begun, so that it cannot pass for an idle one."""
+
 
 class Job(ABC):
     api = ""

@@ -1,4 +1,4 @@
-"""The event loop: sockets, and one heap of timers.
+"""The event loop: sockets, and timers.
 
 asyncio would do but for two things: it rounds each wait up to a whole millisecond, and a timer
 costs it more than the write of a token does.
@@ -8,8 +8,10 @@ import itertools
 import select
 import selectors
 import socket
+from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
+from math import inf
 from time import monotonic
 
 Timer = Callable[[], float | None]
@@ -20,6 +22,8 @@ SHORTEST_SLEEP = 0.0002
 LONGEST_SLEEP = 0.1
 # Sockets get their turn even while the timers are behind.
 TIMERS_A_TURN = 128
+# A timer far ahead would close the line to all others.
+LONGEST_IN_LINE = 1.0
 
 
 class Loop:
@@ -47,16 +51,26 @@ class Loop:
         self._running = False
 
     def run(self) -> None:
-        timers = self._timers
+        heap = self._timers
+        # All streams have one gap, so their timers come round in order and need no sorting.
+        line: deque[tuple[float, int, Timer]] = deque()
         while self._running:
             now = monotonic()
             for _ in range(TIMERS_A_TURN):
-                if not timers or timers[0][0] > now:
+                if line and line[0][0] <= now and not (heap and heap[0][0] < line[0][0]):
+                    was_due, order, timer = line.popleft()
+                elif heap and heap[0][0] <= now:
+                    was_due, order, timer = heappop(heap)
+                else:
                     break
-                _, order, timer = heappop(timers)
-                if (due := timer()) is not None:
-                    heappush(timers, (due, order, timer))
-            self._poll(min(timers[0][0] - monotonic(), LONGEST_SLEEP) if timers else LONGEST_SLEEP)
+                if (due := timer()) is None:
+                    continue
+                if due - was_due < LONGEST_IN_LINE and (not line or line[-1][0] <= due):
+                    line.append((due, order, timer))
+                else:
+                    heappush(heap, (due, order, timer))
+            soonest = min(heap[0][0] if heap else inf, line[0][0] if line else inf)
+            self._poll(min(soonest - monotonic(), LONGEST_SLEEP))
         self._poll(0)
 
     def _poll(self, wait: float) -> None:

@@ -73,7 +73,7 @@ class Inference(Job):
             raise Refusal(400, f"unexpected inference output '{min(unknown)}' for model '{self.model}'")
         self._wanted = wanted
         inputs = {tensor.name: tensor.values for tensor in tensors}
-        self._prompts = inputs.pop("prompts", None) or inputs.pop("text_input")
+        self._prompts = inputs.pop("prompts" if self.api == "triton-hf" else "text_input")
         self.prompt = self._prompts[0]
         self.input_tokens = sum(len(prompt.split()) for prompt in self._prompts)
         self.params = {

@@ -14,12 +14,6 @@ from llm_users.simulator import words
 from tests.support.simulator import Simulator
 
 
-@pytest.fixture(scope="module")
-def sim():
-    with Simulator("--ttft-ms", 5, "--tpot-ms", 0) as simulator:
-        yield simulator
-
-
 def connect(sim, **options):
     return triton.InferenceServerClient(sim.grpc_url.partition("://")[2], **options)
 

@@ -84,3 +84,8 @@ class Simulator:
 
     def __del__(self):
         self._folder.cleanup()
+
+
+def events(stream):
+    """The JSON events in the text of one of the simulator's streams."""
+    return [json.loads(line[6:]) for line in stream.split("\n\n") if line.startswith("data: {")]

@@ -1,0 +1,113 @@
+"""The schedule's arithmetic, exactly, on a scripted clock."""
+
+import heapq
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from llm_users.simulator import Settings, engine
+from llm_users.simulator.job import Job
+
+
+class Scripted(Job):
+    def read(self):
+        self.times, self.pings = [], []
+
+    def token(self, index):
+        self.times.append(round(engine.monotonic() * 1000))
+
+    def finish(self):
+        self.token(self.length - 1)
+
+    def keep_alive(self):
+        self.pings.append(engine.monotonic())
+
+    def fail(self, status, message):
+        raise AssertionError(message)
+
+
+class Bench:
+    """Stands in for the loop, the clock and the log."""
+
+    def __init__(self, monkeypatch, **settings):
+        self.now, self.timers, self.order, self.outcomes = 0.0, [], itertools.count(), []
+        monkeypatch.setattr(engine, "monotonic", lambda: self.now)
+        self.engine = engine.Engine(self, Settings(ttft_ms=100, tpot_ms=20, **settings), self)
+
+    def call_at(self, due, timer):
+        heapq.heappush(self.timers, (due, next(self.order), timer))
+
+    def add(self, job, outcome, error, ended):
+        self.outcomes.append(outcome)
+
+    def submit(self, length, input_tokens=0, streams=True):
+        link = SimpleNamespace(wrote=0.0, broken=False, was_reset=False)
+        job = Scripted(SimpleNamespace(link=link, arrived=self.now, authorization=b""), self.engine.settings)
+        job.length, job.input_tokens, job.streams = length, input_tokens, streams
+        self.engine.submit(job)
+        return job
+
+    def run(self, until=1000.0):
+        while self.timers and self.timers[0][0] <= until:
+            due, _, timer = heapq.heappop(self.timers)
+            self.now = max(self.now, due)
+            if (again := timer()) is not None:
+                self.call_at(again, timer)
+        self.now = until
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    return lambda **settings: Bench(monkeypatch, **settings)
+
+
+def test_prefill_and_gaps(bench):
+    run = bench(prefill_ms_per_token=0.5)
+    streamed, whole = run.submit(3, input_tokens=100), run.submit(3, input_tokens=100, streams=False)
+    run.run()
+    assert (streamed.times, whole.times) == ([150, 170, 190], [190])
+
+
+def test_a_slot_goes_to_the_request_that_has_waited_longest(bench):
+    run = bench(slots=2)
+    jobs = [run.submit(length) for length in (11, 1, 2, 1, 1)]
+    run.run()
+    assert [job.times[0] for job in jobs] == [100, 100, 200, 320, 400]
+    assert [job.open_requests for job in jobs] == [1, 2, 3, 4, 5]
+
+
+def test_a_pause_delays_only_what_was_due_in_it(bench):
+    run = bench(slots=1)
+    first, second = run.submit(3), run.submit(2)
+    run.now = 0.2
+    run.run()
+    assert (first.times, second.times) == ([200, 200, 200], [240, 260])
+
+
+def test_a_hang_up_gives_up_a_slot_or_a_place_in_the_queue(bench):
+    run = bench(slots=1)
+    running, waiting, last = run.submit(100), run.submit(100), run.submit(1)
+    run.run(until=0.13)
+    waiting.channel.on_hang_up()
+    running.channel.on_hang_up()
+    run.run()
+    assert (running.times, waiting.times, last.times) == ([100, 120], [], [230])
+    assert run.outcomes == ["cancelled", "cancelled", "ok"]
+
+
+def test_a_long_wait_is_broken_by_keep_alives(bench):
+    run = bench(slots=1)
+    running, waiting = run.submit(2000), run.submit(2000)
+    run.run()
+    assert (running.pings, waiting.pings) == ([], [15, 30])
+
+
+def test_faults_follow_their_shares_and_the_seed(bench):
+    def faults(seed):
+        run = bench(faults=(("cut", 0.1), ("stall", 0.3)), seed=seed)
+        return [run.submit(2).fault for _ in range(2000)]
+
+    drawn = faults(1)
+    assert drawn == faults(1) != faults(2)
+    assert 150 < drawn.count("cut") < 250 and 520 < drawn.count("stall") < 680
