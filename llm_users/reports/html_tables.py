@@ -9,7 +9,6 @@ from llm_users.reports import tables
 Group = dict[str, Any]
 """The figures of a run, a stage, a scenario or a turn, as in summary.json."""
 
-FEW = "*"
 COMPARISON_TONES = {"worse": "bad", "better": "good", "same": "", "too little data": "warn"}
 
 _STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "max")
@@ -48,12 +47,6 @@ class Table(NamedTuple):
     rows: list[list[Cell]]
 
 
-def _statistic(group: Group, metric: str, name: str) -> str:
-    stats = group["metrics"].get(metric)
-    few = stats and name in group["few_samples"].get(metric, ())
-    return number(stats[name] if stats else None) + (FEW if few else "")
-
-
 def _interval(group: Group, key: str, show: Callable[[float], str] = number) -> str:
     interval = (group.get("intervals") or {}).get(key)
     return f"{show(interval['low'])} to {show(interval['high'])}" if interval else ""
@@ -86,7 +79,7 @@ def headline_tiles(group: Group, search: dict[str, Any] | None = None) -> list[T
         tiles.append(Tile("Capacity", number(capacity["value"]), unit, detail))
     for metric in _latencies([group])[:2]:
         if group["metrics"].get(metric):
-            p50, p99 = (_statistic(group, metric, name) for name in ("p50", "p99"))
+            p50, p99 = (tables.statistic(group, metric, name) for name in ("p50", "p99"))
             tiles.append(Tile(f"{LABELS[metric]}, median", p50, "ms", f"p99 {p99} ms"))
     throughput, slo, requests = group["throughput"], group["slo"], group["requests"]
     detail = f"{number(throughput['requests_per_s'])} requests/s"
@@ -111,7 +104,7 @@ def figures(group: Group) -> list[Table]:
             continue
         row = [Cell(LABELS[metric] + ("" if metric.endswith("tokens") else " (ms)"))]
         row += [
-            Cell(_statistic(group, metric, name), _interval(group, f"{metric}.{name}"))
+            Cell(tables.statistic(group, metric, name), _interval(group, f"{metric}.{name}"))
             for name in _STATISTICS
         ]
         row.append(Cell(f"{stats['count']:,}"))
@@ -174,8 +167,8 @@ def groups(title: str, named: Sequence[tuple[str, Group]], lengths: Sequence[str
             Cell(percent(group["error_rate"]), style=_failure_tone(group)),
             Cell(number(group["throughput"]["requests_per_s"])),
             Cell(number(group["throughput"]["output_tokens_per_s"])),
-            *(Cell(_statistic(group, metric, "mean")) for metric in means),
-            *(Cell(_statistic(group, metric, name)) for metric, name in shown),
+            *(Cell(tables.statistic(group, metric, "mean")) for metric in means),
+            *(Cell(tables.statistic(group, metric, name)) for metric, name in shown),
         ]
         rows.append([*row, Cell(percent(group["slo"]["attainment"])), _result(group)] if judged else row)
     return Table(head, rows)

@@ -1,0 +1,103 @@
+"""The web UI and the reports in real Chromium."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.needs import need
+from tests.support.pages import MARKUP, Page, every_report
+
+pytestmark = pytest.mark.real
+expect.set_options(timeout=60_000)
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+PICTURE = "canvas => canvas.toDataURL()"
+COLOURED_PIXELS = """canvases => canvases.map(canvas => {
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  return data.filter((red, at) => at % 4 == 0 && Math.abs(red - data[at + 2]) > 40).length;
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    need(path, "Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """A page whose console must stay free of errors, and which may ask nothing of another host."""
+    problems, own = [], ("http://127.0.0.1:", "file:", "data:")
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.route(
+            lambda url: not url.startswith(own),
+            lambda route: (problems.append(route.request.url), route.abort()),
+        )
+        yield page
+    assert problems == []
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reports")
+    for name, source in every_report().items():
+        (folder / f"{name}.html").write_text(source, encoding="utf-8")
+    return folder
+
+
+def chart(page, title):
+    return page.locator("figure", has_text=title).first
+
+
+def assert_drawn(page, path):
+    page.goto(path.as_uri())
+    expect(page.locator("canvas")).to_have_count(len(Page(path.read_text(encoding="utf-8")).charts))
+    assert all(page.locator("canvas").evaluate_all(COLOURED_PIXELS))
+
+
+@pytest.mark.parametrize("name", ["sweep", "search", "failures", "one", "none", "unstreamed", "markup"])
+def test_every_kind_of_report_draws_offline_and_fits_a_phone(page, reports, name):
+    page.context.set_offline(True)
+    assert_drawn(page, reports / f"{name}.html")
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.wait_for_function("document.documentElement.scrollWidth <= 380")
+    page.wait_for_function("[...document.querySelectorAll('canvas')].every(c => c.clientWidth < 380)")
+
+
+def test_markup_from_a_server_is_shown_not_run(page, reports):
+    page.goto((reports / "markup.html").as_uri())
+    expect(page.locator("h1")).to_have_text(MARKUP)
+    expect(chart(page, "Failures by kind")).to_contain_text(MARKUP)
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_timelines_zoom_together(page, reports):
+    page.goto((reports / "sweep.html").as_uri())
+    ttft, queue = chart(page, "Time to first token").locator(".u-over"), chart(page, "Server queue")
+
+    def first_second():
+        queue.locator(".u-over").hover(position={"x": 1, "y": 40})
+        return expect(queue.locator(".u-value").first)
+
+    first_second().to_have_text("0 s")
+    ttft.drag_to(ttft, source_position={"x": 100, "y": 40}, target_position={"x": 200, "y": 40}, steps=5)
+    first_second().to_have_text(re.compile(r"^[12]\d s$"))
+    ttft.dblclick()
+    first_second().to_have_text("0 s")
+
+
+def test_the_report_follows_the_colour_scheme(page, reports):
+    page.goto((reports / "one.html").as_uri())
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
+    light = page.locator("canvas").first.evaluate(PICTURE)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 22)")
+    page.wait_for_function("light => document.querySelector('canvas').toDataURL() != light", arg=light)
