@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,6 +20,8 @@ from llm_users.config import Target
 from llm_users.errors import InputError
 from llm_users.request import Request
 from llm_users.text import one_line
+
+T = TypeVar("T")
 
 METRICS_PORTS = {8000: 8002, 8001: 8002}
 """Triton's usual ports. A server on any other has no telling where its metrics are."""
@@ -198,7 +200,7 @@ class _Search:
             return False
 
 
-def _convert(found: Any, kind: Any) -> Any:
+def _convert(found: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(found, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -31,6 +31,11 @@ _CLOSED = (None, None)
 _cooperating_pid = 0
 
 
+class _Client(triton.InferenceServerClient):  # type: ignore[misc]
+    def __del__(self) -> None:
+        """Its own closes the channel, and under gevent that never returns once Python is exiting."""
+
+
 class TritonClients(StockTransport):
     """A client carries one stream at a time, so there are as many as there are open requests."""
 
@@ -70,7 +75,7 @@ class TritonClients(StockTransport):
         _cooperate()
         model, tensors, answer, decoupled = self._plan(request, reply)
         inputs, responses = list(map(_input, tensors)), Responses(answer, decoupled)
-        client = self._idle.pop() if self._idle else triton.InferenceServerClient(**self._settings)
+        client = self._idle.pop() if self._idle else _Client(**self._settings)
         inbox, loop = Queue(), gevent.get_hub().loop
 
         def deliver(result: Any, error: Any) -> None:
