@@ -36,7 +36,7 @@ def fetch(name: str, notes: list[str], warnings: list[str]) -> Path:
         token = hub_token()
         if token:
             warnings += token.warnings
-        folder = _download(name, token, has_main=_probe(name, token))
+        folder = _download(name, token, _has_main(name, token))
     except InputError:
         if folder is None:
             raise
@@ -82,24 +82,28 @@ def _shown_endpoint() -> str:
     return re.sub(r"//[^/]*@", "//", _endpoint())
 
 
-def _probe(name: str, token: HubToken | None) -> bool:
-    """Whether the repository has a tokenizer.json.
+def _has_main(name: str, token: HubToken | None) -> bool:
+    """Whether the repository has a tokenizer.json. Raises InputError if it cannot be read at all."""
+    response = _ask(name, _MAIN, token)
+    if response.ok:
+        return True
+    # A mirror answers 404 alike for a missing file and a missing repository.
+    if response.status_code == 404 and any(_ask(name, file, token).ok for file in (_SETTINGS, "config.json")):
+        return False
+    raise InputError(_refusal(name, token, response))
 
-    huggingface_hub retries for long, and no socket timeout covers a name look-up, so we ask first.
-    """
+
+def _ask(name: str, file: str, token: HubToken | None) -> Any:
+    """huggingface_hub retries for long, and no socket timeout covers a name look-up, so we ask first."""
     import requests
 
     outcome: list[Any] = []
 
     def ask() -> None:
+        url = f"{_endpoint()}/{name}/resolve/main/{file}"
+        headers = {"Authorization": f"Bearer {token.value}"} if token else {}
         try:
-            outcome.append(
-                requests.head(
-                    f"{_endpoint()}/{name}/resolve/main/{_MAIN}",
-                    headers={"Authorization": f"Bearer {token.value}"} if token else {},
-                    timeout=REACH_SECONDS,
-                )
-            )
+            outcome.append(requests.head(url, headers=headers, timeout=REACH_SECONDS, allow_redirects=True))
         except Exception as error:
             outcome.append(error)
 
@@ -109,10 +113,7 @@ def _probe(name: str, token: HubToken | None) -> bool:
     if not outcome or isinstance(outcome[0], Exception):
         cause = type(outcome[0]).__name__ if outcome else f"no answer in {REACH_SECONDS:g} s"
         raise InputError(f"the hub at {_shown_endpoint()} cannot be reached ({cause})")
-    response = outcome[0]
-    if response.status_code >= 400 and response.headers.get("X-Error-Code") != "EntryNotFound":
-        raise InputError(_refusal(name, token, response))
-    return bool(response.status_code < 400)
+    return outcome[0]
 
 
 def _refusal(name: str, token: HubToken | None, response: Any) -> str:
@@ -121,6 +122,8 @@ def _refusal(name: str, token: HubToken | None, response: Any) -> str:
         if token:
             return f"it is gated, and the token from {token.source} has no access; ask for access at {page}"
         return f"it is gated; ask for access at {page} and put your token in HF_TOKEN"
+    if response.headers.get("X-Error-Code") == "EntryNotFound":
+        return f"{page} holds no tokenizer files"
     if status not in (401, 403, 404):
         return f"the hub answered HTTP {status}"
     need = f"the token from {token.source} gives no access" if token else "needs a token in HF_TOKEN"
@@ -139,7 +142,9 @@ def _download(name: str, token: HubToken | None, has_main: bool) -> Path:
                 name, file, cache_dir=_cache(), endpoint=_endpoint(), token=token.value if token else False
             )
         except Exception as error:  # Which HTTP library's errors these are depends on the version.
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            response = getattr(error, "response", None)
+            if response is None:
+                response = getattr(error.__cause__, "response", None)
             status = getattr(response, "status_code", None)
             if status in (403, 404) and file != _MAIN:
                 continue

@@ -1,11 +1,15 @@
 """Jobs from the user's own prompts, which are read and counted ahead in another thread."""
 
 import random
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import gevent
+from gevent.monkey import get_original
 
 from llm_users.config import Scenario, Workload
 from llm_users.errors import InputError
@@ -19,7 +23,9 @@ from llm_users.workload.tokenizer import Tokenizer
 
 _DEFAULT_OUTPUT: int = Workload.model_fields["output_tokens"].default
 _AHEAD_JOBS = 512
-_AHEAD_TOKENS = 200_000
+_AHEAD_TOKENS = 100_000
+_BREATH_SECONDS = 0.0003
+"""How long the thread keeps the GIL. Left to itself, Python would make the loop wait 5 ms."""
 _CHECKED_TOKENS = 300_000
 """How much of a file is checked against the server's limits before the load begins."""
 _KEPT_TOKENS = 2_000_000
@@ -62,8 +68,10 @@ class OwnPrompts:
         self._turns = sampler(scenario.turns, stream("turns")) if scenario.turns else None
         self._dealt = 0
         self._repeats_after: int | None = None
-        self._found = self._check() if room.limited else []
-        self._jobs = self._all_jobs()
+        records = map(self._measure, self._reader)
+        checked: list[_Record] = []
+        self._found = self._check(records, checked) if room.limited else []
+        self._jobs = self._all_jobs(chain(checked, records))
         self._ready: deque[tuple[Job, Counter[str]]] = deque()
         self._refill: Any = None
         self._error: Exception | None = None
@@ -87,8 +95,6 @@ class OwnPrompts:
         while True:
             idle = self._refill is None or self._refill.ready()
             if idle and not self._error and len(self._ready) <= self._batch_size // 2:
-                import gevent
-
                 self._refill = gevent.get_hub().threadpool.spawn(self._read_ahead)
             if self._ready:
                 break
@@ -105,23 +111,27 @@ class OwnPrompts:
 
     def _read_ahead(self) -> None:
         jobs = tokens = 0
+        sleep, breathed = get_original("time", "sleep"), time.monotonic()
         try:
             while jobs < _AHEAD_JOBS and tokens < _AHEAD_TOKENS:
                 job, events, size = next(self._jobs)
                 self._ready.append((job, events))
                 jobs, tokens = jobs + 1, tokens + size
+                if time.monotonic() - breathed > _BREATH_SECONDS:
+                    sleep(1e-5)
+                    breathed = time.monotonic()
         except Exception as error:  # Raised where the job is asked for.
             self._error = error
         self._batch_size = jobs
         self._skips = self._reader.warnings  # Taken here, as the reader is not for two threads at once.
 
-    def _all_jobs(self) -> Iterator[tuple[Job, Counter[str], int]]:
+    def _all_jobs(self, first_lap: Iterator[_Record]) -> Iterator[tuple[Job, Counter[str], int]]:
         kept: list[_Record] = []
         size = 0
         events: Counter[str] = Counter()
         for lap in count():
             usable = False
-            for record in kept if lap and kept else map(self._measure, self._reader):
+            for record in (kept or map(self._measure, self._reader)) if lap else first_lap:
                 if lap == 0:
                     size += record.size
                     kept.append(record)
@@ -172,10 +182,11 @@ class OwnPrompts:
             room.end_in_time(job, record.carried, events)
         return job
 
-    def _check(self) -> list[str]:
+    def _check(self, records: Iterator[_Record], checked: list[_Record]) -> list[str]:
         usual_output = longest_but(self._scenario.output_tokens or _DEFAULT_OUTPUT, 1e-3)
         size = 0
-        for number, record in enumerate(map(self._measure, self._reader), 1):
+        for number, record in enumerate(records, 1):
+            checked.append(record)
             lengths = record.carried + record.turns[0][1], record.outputs[0] or usual_output
             if self._room.spare(*lengths) < 0:
                 return [self._room.judge(f"prompt {number} of {self._name} has", *lengths)]

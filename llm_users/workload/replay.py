@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import gevent
+
 from llm_users.config import Config
 from llm_users.errors import InputError
 from llm_users.request import DEFAULT_SCENARIO
@@ -69,8 +71,6 @@ class Replay:
             raise StopIteration
         self._rows, self._lap = iter(self._head), self._lap + 1
         if len(self._head) == _ROWS_CHECKED:
-            import gevent
-
             self._reopening = gevent.get_hub().threadpool.spawn(self._after_head)
         return next(self._rows)
 

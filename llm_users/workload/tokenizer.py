@@ -1,14 +1,13 @@
 """Counts tokens, and travels from the master to the workers."""
 
-import os
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 
 from llm_users.errors import InputError
+from llm_users.workload.backend import encode_all, open_backend
 from llm_users.workload.template import ChatTemplate, Messages
 from llm_users.workload.words import Lexicon, find_lexicon, whitespace_lexicon
 
@@ -43,7 +42,7 @@ class Tokenizer:
         self.warnings: list[str] = []
         self._definition = definition
         self._packed: bytes | None = None
-        self._backend = None if definition is None else _open(definition)
+        self._backend = None if definition is None else open_backend(definition)
         self.special_tokens = 0
         """How many tokens a server adds around a raw prompt."""
         self._added_start = ""
@@ -66,8 +65,7 @@ class Tokenizer:
         """The length of each text, found without holding the GIL."""
         if self._backend is None:
             return [len(text.split()) for text in texts]
-        encodable = [_encodable(text) for text in texts]
-        return [len(each) for each in self._backend.encode_batch_fast(encodable, add_special_tokens=False)]
+        return [len(each) for each in encode_all(self._backend, [_encodable(text) for text in texts])]
 
     def chat(self, messages: Messages) -> str:
         """What transformers' `apply_chat_template` gives, with the generation prompt."""
@@ -93,20 +91,6 @@ def unpack_tokenizer(packed: bytes) -> Tokenizer:
     """The master's tokenizer, on a worker. Needs no file and no hub."""
     parts = msgspec.msgpack.decode(zlib.decompress(packed), type=_Packed)
     return Tokenizer(parts.name, parts.definition, parts.template, parts.lexicon)
-
-
-def _open(definition: bytes) -> Any:
-    # Its own threads would take cores from the load, and it complains of them after a fork.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_buffer(definition)
-    # Saved with the tokenizer for training, and each would falsify a count.
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
-    return backend
 
 
 def _encodable(text: str) -> str:

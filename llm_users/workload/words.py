@@ -10,13 +10,17 @@ from typing import Any
 import msgspec
 
 from llm_users.errors import InputError
+from llm_users.workload.backend import encode_all
 
 CLOSINGS = (
     ".\n\nWrite a very long story that uses all of these words, in twenty chapters of many paragraphs each."
     "\n\nChapter 1\n\nOnce upon a time,",
-    ".\n\nWrite a very long story:",
+    ".\n\nTell a long story. Once,",
 )
-"""Instructions that end a prompt, the longest first."""
+"""Instructions that end a prompt, the longest first.
+
+Each ends in an open sentence, which a model without a chat template carries on.
+"""
 
 _ENOUGH = 64
 _MOST_FROM_VOCABULARY = 1000
@@ -52,9 +56,9 @@ def find_lexicon(backend: Any, name: str) -> Lexicon:
     """Try common English words on a `tokenizers.Tokenizer`, then its own vocabulary, then bare letters."""
 
     def encode(texts: list[str]) -> list[list[int]]:
-        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [each.ids for each in encode_all(backend, texts)]
 
-    # No vocabulary holds the last two, so they show what stands for an unknown word.
+    # No vocabulary holds these characters, so they show what stands for an unknown word.
     unusable = {*backend.get_added_tokens_decoder(), *encode(["\U00010d4a\ua6e5"])[0][-1:]}
     words = _single_tokens(encode, (f" {word}" for word in common_words()), unusable)
     if len(words) < _ENOUGH:
@@ -62,11 +66,12 @@ def find_lexicon(backend: Any, name: str) -> Lexicon:
     spaced = len(words) >= 2
     if not spaced:
         words = _single_tokens(encode, ascii_lowercase, unusable)
-    if not spaced or _merges_words(backend):
+    in_pairs = not spaced or _merges_words(backend)
+    if in_pairs:
         words = _never_merging(encode, words[:_MOST_IN_PAIRS])
     if len(words) >= 2:
         words, closings = _measure_closings(encode, words)
-        if openers := _openers(encode, words, unusable, in_pairs=not spaced or _merges_words(backend)):
+        if openers := _openers(encode, words, unusable, in_pairs):
             return Lexicon(openers, words, closings)
     raise InputError(
         f"tokenizer {name} has no words of one token, so prompts of an exact length cannot be made "

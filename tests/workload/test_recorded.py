@@ -1,6 +1,8 @@
 """Traces and the user's own prompts, from the file to the request."""
 
 import json
+import subprocess
+import sys
 import threading
 from itertools import islice
 from pathlib import Path
@@ -156,3 +158,22 @@ def test_a_file_of_which_nothing_fits_is_refused(tmp_path):
     file = jsonl(tmp_path, [{"system": "long " * 50, "prompt": "Hi"}])
     with pytest.raises(InputError, match="holds no prompt that fits"):
         Source(configure(file=file, over_limit="clip"), WORDS, 20)
+
+
+def test_the_process_can_exit_while_a_thread_is_counting(tmp_path):
+    script = f"""
+import threading, time
+from llm_users.workload import load_tokenizer
+tokenizer, counting = load_tokenizer({save(tmp_path)!r}, None), threading.Event()
+def count():
+    while tokenizer.count("able " * 5000):
+        counting.set()
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+threading.Thread(target=count, daemon=True).start()
+counting.wait()
+time.slow_exit = SlowExit()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -23,7 +23,9 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(autouse=True)
 def mock_hub(tmp_path, monkeypatch):
-    """Serves the folder `repository` as org/open and, to KEY alone, as org/gated. Yields what was asked."""
+    """Serves the folder `repository` as org/open, as org/gated to KEY alone, and as org/mirrored without
+    the hub's error codes. Yields the paths asked for.
+    """
     asked = []
     save(tmp_path / "repository", template=CHATML)
 
@@ -32,7 +34,7 @@ def mock_hub(tmp_path, monkeypatch):
             asked.append(self.path)
             name, file = self.path.split("/")[2], tmp_path / "repository" / self.path.split("/")[-1]
             status, code = 200, ""
-            if name not in ("open", "gated"):
+            if name not in ("open", "gated", "mirrored"):
                 status, code = 401, "RepoNotFound"
             elif name == "gated" and self.headers["Authorization"] != f"Bearer {KEY}":
                 status, code = 403 if self.headers["Authorization"] else 401, "GatedRepo"
@@ -40,7 +42,7 @@ def mock_hub(tmp_path, monkeypatch):
                 status, code = 404, "EntryNotFound"
             body = b"" if code else file.read_bytes()
             self.send_response(status)
-            self.send_header("X-Error-Code", code)
+            self.send_header("X-Error-Code", "" if name == "mirrored" else code)
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
@@ -161,13 +163,14 @@ def test_truncation_padding_dropout_and_start_markers_are_not_counted(tmp_path):
     assert tokenizer.count("half \ud83d") == tokenizer.count("half ?")
 
 
-def test_older_files_are_converted_and_still_travel(tmp_path):
+@pytest.mark.parametrize("name", ["org/open", "org/mirrored"])
+def test_older_files_are_converted_and_still_travel(name, tmp_path):
     repository = tmp_path / "repository"
     (repository / "tokenizer.json").unlink()
     (repository / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *common_words()[:100]]
     (repository / "vocab.txt").write_text("\n".join(vocabulary))
-    tokenizer = unpack_tokenizer(load_tokenizer("org/open", None).pack())
+    tokenizer = unpack_tokenizer(load_tokenizer(name, None).pack())
     assert (tokenizer.count("Apples about"), tokenizer.special_tokens) == (3, 2)
     assert len(tokenizer.lexicon.words) == 100
 
