@@ -43,6 +43,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
     """None: the measured time lasts until the last reply."""
     stages: list[Window] = []
     """`Record.stage` is an index into this; empty when the load had no stages."""
+    shape: str | None = None
+    """The name of the user's own LoadTestShape, where one replaced `load`."""
     salt: int | None = None
     tokenizer: str = ""
     clock: Literal["kernel", "process"] = "kernel"

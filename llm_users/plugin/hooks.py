@@ -1,0 +1,76 @@
+"""Where the plugin joins Locust."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gevent
+from locust.env import Environment
+from locust.runners import MasterRunner, WorkerRunner
+
+from llm_users.errors import Exit, InputError
+from llm_users.plugin.master import Master
+from llm_users.plugin.settings import Settings, is_llm_user
+from llm_users.plugin.terminal import Terminal
+from llm_users.plugin.worker import Worker
+
+
+@dataclass
+class FrontDoor:
+    """What a command of ours hands through Locust's `main`, which takes no arguments, and gets back."""
+
+    settings: Settings | None = None
+    master: Master | None = None
+
+
+FRONT_DOOR = FrontDoor()
+
+
+def add_options(parser: Any, **_: Any) -> None:
+    group = parser.add_argument_group("llm-users options")
+    for flag, value, about in (
+        ("config", "<filename>", "The YAML file that names the server, the workload and the load."),
+        ("out", "<folder>", "Where to write the results. Defaults to results/<timestamp>."),
+    ):
+        group.add_argument(f"--llm-{flag}", metavar=value, help=about, env_var=f"LOCUST_LLM_{flag.upper()}")
+
+
+def attach(environment: Environment, **_: Any) -> None:
+    runner, options = environment.runner, environment.parsed_options
+    classes = (environment.available_user_classes or {}).values()
+    if runner is None or options is None or not any(map(is_llm_user, classes)):
+        return
+    terminal = Terminal(environment, front_door=FRONT_DOOR.settings is not None)
+    if not isinstance(runner, MasterRunner):
+        Worker(environment)
+    if isinstance(runner, WorkerRunner):
+        return
+    FRONT_DOOR.master = master = Master(environment, _settings(environment), terminal)
+    try:
+        if any(map(is_llm_user, environment.user_classes)):
+            if options.headless or options.autostart or master.settings.names_a_server:
+                master.configs(master.settings)
+            if not environment.shape_class:
+                options.run_time = None  # Locust's timer would count the preparation, and skip the drain.
+        if environment.web_ui:
+            from llm_users.plugin import dashboard, form
+
+            dashboard.install(environment.web_ui, lambda: master.run, form.install(environment, master))
+    except InputError as error:
+        terminal.error(str(error))
+        master.abort(Exit.BAD_INPUT)
+    gevent.get_hub().loop.update_now()
+
+
+def _settings(environment: Environment) -> Settings:
+    options, given = environment.parsed_options, FRONT_DOOR.settings or Settings()
+    assert options
+    classes = environment.available_user_classes or {}
+    return replace(
+        given.overridden({"target.url": options.host} if options.host else {}),
+        file=given.file or options.llm_config,
+        out=given.out or options.llm_out,
+        hosts={name: each.host for name, each in classes.items() if is_llm_user(each)},
+        users=options.num_users,
+        spawn_rate=options.spawn_rate,
+        run_time=options.run_time,
+    )

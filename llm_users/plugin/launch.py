@@ -1,0 +1,68 @@
+"""Running Locust's own `main` in this process, for the commands that send load."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import locust.main
+
+from llm_users.plugin import system, users  # noqa: F401  (importing the users installs the hooks)
+from llm_users.plugin.hooks import FRONT_DOOR
+from llm_users.plugin.settings import Settings
+
+_LOCUSTFILE = str(Path(__file__).with_name("locustfile.py"))
+
+
+class Outcome(NamedTuple):
+    status: int
+    folder: Path | None
+
+
+def launch(
+    overrides: Mapping[str, Any],
+    *,
+    config_file: str | None = None,
+    out: str | None = None,
+    locust_args: Sequence[str] = (),
+    web: bool = False,
+    search: bool = False,
+) -> Outcome:
+    FRONT_DOOR.settings = Settings(config_file, overrides, out, search=search)
+    defaults = {"LOCUST_LOCUSTFILE": _LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
+    status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
+    run = FRONT_DOOR.master.run if FRONT_DOOR.master else None
+    return Outcome(status, run.folder.path if run else None)
+
+
+def launch_worker(locust_args: Sequence[str]) -> int:
+    """The master supplies the locustfile too."""
+    return _run_locust(["--worker", *locust_args], {"LOCUST_LOCUSTFILE": "-"})
+
+
+def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
+    """`defaults` are Locust's own variables, so that a flag or a variable of the user's wins."""
+    loopback = {"LOCUST_WEB_HOST": "127.0.0.1", "LOCUST_MASTER_BIND_HOST": "127.0.0.1"}
+    for name, value in {**loopback, **defaults}.items():
+        os.environ.setdefault(name, value)
+    sys.argv = ["locust", *args]
+    signal.signal(signal.SIGTERM, _pass_on)
+    process = os.getpid()
+    try:
+        locust.main.main()  # type: ignore[no-untyped-call]
+    except SystemExit as end:
+        if os.getpid() != process:  # A forked worker must not return into the command.
+            sys.stdout.flush()
+            os._exit(end.code if isinstance(end.code, int) else 1)
+        if isinstance(end.code, str):
+            raise
+        return int(end.code or 0)
+    return 0
+
+
+def _pass_on(number: int, _frame: Any) -> None:
+    """Until `init`, and for good in the parent of `--worker --processes`, which only waits."""
+    if not system.signal_children(number):
+        sys.exit(128 + number)

@@ -1,0 +1,268 @@
+"""The leading side of a process: it turns Locust's start and stop into runs, and ends with their status.
+
+Locust's events come too late to refuse a test or to change its users, and too early to drain it.
+So the runner's `start` and `stop` are wrapped; everything in Locust goes through those two.
+"""
+
+import logging
+import secrets
+import signal
+import sys
+from typing import Any
+
+import gevent
+import locust.log
+from gevent.event import AsyncResult, Event
+from locust import TaskSet, User
+from locust.env import Environment
+from locust.runners import STATE_RUNNING, STATE_SPAWNING, STATE_STOPPED, STATE_STOPPING, MasterRunner
+
+from llm_users import __version__
+from llm_users.config import Config
+from llm_users.errors import Exit, InputError
+from llm_users.metrics import exit_status
+from llm_users.metrics.search import Search
+from llm_users.plugin import messages, system
+from llm_users.plugin.crew import Crew
+from llm_users.plugin.preparation import prepare
+from llm_users.plugin.program import Program
+from llm_users.plugin.run import Run
+from llm_users.plugin.settings import Settings, is_llm_user
+from llm_users.plugin.spawner import Ramp, Spawner
+from llm_users.plugin.stats import REQUEST_TYPE
+from llm_users.plugin.terminal import Terminal
+
+logger = logging.getLogger(__name__)
+
+
+class Master:
+    def __init__(self, environment: Environment, settings: Settings, terminal: Terminal) -> None:
+        assert environment.runner and environment.parsed_options
+        self._environment, self._runner = environment, environment.runner
+        self._options, self._terminal = environment.parsed_options, terminal
+        self.settings = settings
+        """Those of the next run."""
+        self.run: Run | None = None
+        """The latest that began."""
+        self.starting = AsyncResult()
+        """Set to None when the next run has begun, or to the reason why it could not."""
+        self._number = 0
+        self._pending: Run | None = None
+        self._program: Program | None = None
+        self._conductor: Any = None
+        self._over, self._started = Event(), Event()
+        self._over.set()
+        self._status: int | None = None
+        self._signals = 0
+        self._vetted: set[str] = set()
+        self._spawner = Spawner(self._runner)
+        self._locust_stop = self._runner.stop
+        vars(self._runner).update(start=self._start, stop=self._stop)
+        messages.listen(self._runner, messages.TO_MASTER, self._receive)
+        system.take_signals(self._interrupt)
+        events = environment.events
+        events.test_start.add_listener(lambda **_: self._started.set())
+        events.worker_report.add_listener(self._vet)
+        events.reset_stats.add_listener(self._reset)
+        events.quitting.add_listener(self._quitting)
+
+    @property
+    def busy(self) -> bool:
+        return not self._over.is_set()
+
+    def configs(self, settings: Settings) -> dict[str, Config]:
+        classes = [each for each in self._environment.user_classes if is_llm_user(each)]
+        configs = settings.configs(classes, shaped=self._environment.shape_class is not None)
+        for each in classes:
+            load = configs[each.__name__].load
+            open_loop = load.users is None and not (load.stages and all(s.rate is None for s in load.stages))
+            if open_loop and any(isinstance(task, type) and issubclass(task, TaskSet) for task in each.tasks):
+                raise InputError(
+                    f"{each.__name__} has a TaskSet, which runs without end and so cannot follow a rate "
+                    "or a trace. Use plain tasks, or load.users."
+                )
+        return configs
+
+    def change_users(self, users: int, rate: float) -> None:
+        if self._program and self.run and self.run.running and users != self._spawner.users:
+            self._program.change_users(users, rate)
+
+    def _start(
+        self,
+        user_count: int,
+        spawn_rate: float,
+        wait: bool = False,
+        user_classes: list[type[User]] | None = None,
+    ) -> None:
+        ramp, shaped = Ramp(user_count, spawn_rate), self._environment.shape_class is not None
+        if not any(map(is_llm_user, self._environment.user_classes)):
+            self._spawner.go([ramp], user_classes)
+            self.starting.set(None)
+        elif not self.busy and self._runner.state not in (STATE_RUNNING, STATE_SPAWNING):
+            self._over.clear()
+            self._started.clear()
+            self.starting = AsyncResult() if self.starting.ready() else self.starting
+            self._conductor = gevent.spawn(self._conduct, (ramp, user_classes) if shaped else None)
+            self.starting.wait()
+        elif not self._program or self._program.stop_asked:
+            return
+        elif shaped:
+            self._spawner.go([ramp], user_classes)
+        else:
+            try:
+                self.change_users(user_count, spawn_rate)
+            except InputError as error:
+                logger.warning("%s", error)
+
+    def _stop(self, *args: Any, **kwargs: Any) -> None:
+        if self._program:
+            self._program.stop_asked = True
+        elif self.busy:
+            self._conductor.kill(block=False)
+        self._over.wait()
+        self._spawner.halt()
+        self._locust_stop(*args, **kwargs)
+        runner = self._runner
+        if isinstance(runner, MasterRunner) and runner.state == STATE_STOPPING and runner.clients.missing:
+            runner.update_state(STATE_STOPPED)  # Locust would wait a minute for them.
+
+    def _conduct(self, shape_tick: tuple[Ramp, list[type[User]] | None] | None) -> None:
+        stopped_by_locust, why = False, "the start was cancelled."
+        self._status = Exit.BAD_INPUT
+        try:
+            run, program = self._prepare()
+            program.start(shape_tick)
+            self.run, self._program = run, program
+            self.starting.set(None)
+            with self._terminal.progress(run):
+                program.play()
+            stopped_by_locust = program.stop_asked and not self._signals
+            self._conclude(run, program)
+        except InputError as error:
+            why = str(error)
+            self._terminal.error(why)
+        except gevent.GreenletExit:
+            stopped_by_locust = not self._signals
+        except Exception:
+            why = "llm-users failed unexpectedly; its log has the cause."
+            logger.exception("The run failed unexpectedly")
+        if not self.starting.ready():
+            self.starting.set(why)
+        self._program = self._pending = None
+        self._over.set()
+        if not stopped_by_locust:
+            self._wind_up()
+
+    def _prepare(self) -> tuple[Run, Program]:
+        settings, environment = self.settings, self._environment
+        configs = self.configs(settings)
+        search = Search(next(iter(configs.values()))) if settings.search else None
+        if shape := environment.shape_class:
+            logger.info("%s sets the load, in place of the config's `load`.", type(shape).__name__)
+        self._number = secrets.randbits(48)
+        crew = Crew(self._runner, self._number, self._vetted)
+        self._pending = run = Run(prepare(configs), crew, self._refuse)
+        run.assemble(settings.out)
+        for name, config in configs.items():
+            environment.user_classes_by_name[name].host = config.target.url  # For Locust's pages.
+        system.calm_collector()
+        return run, Program(environment, run, self._spawner, self._started, search)
+
+    def _conclude(self, run: Run, program: Program) -> None:
+        search = program.search.result() if program.search else None
+        summary = run.finish(program.interrupted, search)
+        if run.problem:
+            raise InputError(run.problem)
+        self._status = program.search.exit_status() if program.search else exit_status(summary)
+        self._terminal.summary(summary, run.folder.path, search)
+
+    def _wind_up(self) -> None:
+        """Do what Locust does when its own run time is over."""
+        runner, options = self._runner, self._options
+        if runner.shape_greenlet is not None:
+            runner.shape_greenlet.kill()
+            runner.shape_greenlet = runner.shape_last_tick = None
+        if not options.headless and not self._signals:
+            runner.stop()
+            if options.autoquit == -1:
+                return
+            gevent.sleep(options.autoquit)
+        self._quit()
+
+    def _quit(self) -> None:
+        self._runner.quit()
+        if self._environment.web_ui:
+            self._environment.web_ui.stop()  # type: ignore[no-untyped-call]
+
+    def _interrupt(self, number: int) -> None:
+        self._signals += 1
+        code, program = 128 + number, self._program
+        waiting_for_workers = self._conductor is None and (self._options.headless or self._options.autostart)
+        if self._signals == 1 and (self.busy or waiting_for_workers):
+            self._environment.process_exit_code = code
+        if program and self.run and self._signals == 1:
+            logger.warning("Stopping: open requests get %g s. Ctrl-C again cuts them off.", program.drain)
+            program.stop_asked = program.interrupted = True
+        elif program and self.run:
+            program.drain = 0
+            self.run.crew.hurry(0)
+        elif self.busy:
+            self._conductor.kill(block=False)
+        elif self._signals == 1:
+            self._quit()
+            if waiting_for_workers:
+                self.abort(code)
+
+    def abort(self, status: int) -> None:
+        """End the process while Locust is not yet listening for an end."""
+        if self._options.processes:
+            system.signal_children(signal.SIGKILL)
+        sys.exit(status)
+
+    def _quitting(self, environment: Environment, **_: Any) -> None:
+        if self.busy:
+            self._runner.stop()
+        if environment.process_exit_code is not None or self._status is None:
+            return
+        others_failed = any(error.method != REQUEST_TYPE for error in self._runner.errors.values())
+        status = self._status
+        if status == Exit.OK and locust.log.unhandled_greenlet_exception:
+            status = Exit.BAD_INPUT
+        elif status == Exit.FELL_SHORT or (status == Exit.OK and (others_failed or self._runner.exceptions)):
+            status = self._options.exit_code_on_error
+        environment.process_exit_code = int(status)
+
+    def _receive(self, sender: str, run: int, message: messages.ToMaster) -> None:
+        if self._pending and run == self._number:
+            self._pending.receive(sender, message)
+
+    def _reset(self, **_: Any) -> None:
+        """Workers hold up to 3 s of samples, which would come back after the reset."""
+        if isinstance(self._runner, MasterRunner):
+            messages.send(self._runner, messages.TO_WORKER, self._number, messages.Reset())
+
+    def _vet(self, client_id: str, data: dict[str, Any], **_: Any) -> None:
+        version = data.get(messages.VERSION_KEY)
+        if version == __version__:
+            self._vetted.add(client_id)
+        elif version is not None:
+            why = (
+                f"it runs llm-users {version!s:.40}, and the master {__version__}. Install the same on both."
+            )
+            self._refuse(client_id, why)
+            if self.run and self.run.running:
+                self.run.warn(f"Worker {client_id} was refused: {why}")
+                return
+            self._terminal.error(f"worker {client_id} was refused: {why}")
+            if self._options.headless:
+                gevent.spawn(self._give_up)
+
+    def _give_up(self) -> None:
+        self._environment.process_exit_code = Exit.BAD_INPUT
+        waiting_for_workers = self._conductor is None
+        self._runner.quit()
+        if waiting_for_workers:
+            self.abort(Exit.BAD_INPUT)
+
+    def _refuse(self, worker: str, why: str) -> None:
+        self._runner.send_message(messages.REFUSAL, why, client_id=worker)

@@ -1,0 +1,124 @@
+"""From a config file and what overrides it, to the config of each User class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from locust import User
+
+from llm_users.config import Config, Stage, load_config
+from llm_users.errors import InputError
+
+if TYPE_CHECKING:
+    from llm_users.plugin.users import LLMUser
+
+DEFAULT_DURATION = 60.0
+
+
+def is_llm_user(user_class: type[User]) -> TypeGuard[type["LLMUser"]]:
+    return hasattr(user_class, "_apis")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`users`, `spawn_rate` and `run_time` are Locust's -u, -r and -t, or their fields in the form."""
+
+    file: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    out: str | None = None
+    hosts: Mapping[str, str | None] = field(default_factory=dict)
+    """Each class's own `host`, noted before Locust writes over it."""
+    users: int | None = None
+    spawn_rate: float | None = None
+    run_time: float | None = None
+    endless: bool = False
+    search: bool = False
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
+        return replace(self, overrides={**self.overrides, **overrides})
+
+    @property
+    def names_a_server(self) -> bool:
+        return bool(self.file or self.overrides.get("target.url") or any(self.hosts.values()))
+
+    def configs(self, classes: Sequence[type["LLMUser"]], shaped: bool = False) -> dict[str, Config]:
+        """A config for each class. They differ in API and URL at most, and the first leads the run."""
+        if not self.names_a_server:
+            raise InputError(
+                "no server was named. Give a config (llm-users run FILE, or locust --llm-config FILE) "
+                "or a URL (llm-users run --url URL, or locust -H URL)."
+            )
+        return {each.__name__: self._paced(self._for_class(each, classes), shaped) for each in classes}
+
+    def _for_class(self, user_class: type["LLMUser"], classes: Sequence[type["LLMUser"]]) -> Config:
+        name, apis = user_class.__name__, user_class._apis
+        overrides = (
+            {"target.url": host, **self.overrides} if (host := self.hosts.get(name)) else self.overrides
+        )
+        config = load_config(self.file, overrides, {"target.api": apis[0]} if apis else {})
+        if not apis or config.target.api in apis:
+            return config
+        if not any(not each._apis or config.target.api in each._apis for each in classes):
+            raise InputError(
+                f"target.api is {config.target.api}, but {name} speaks {' or '.join(apis)}. "
+                f"Change target.api, or derive {name} from LLMUser, which speaks any."
+            )
+        return load_config(self.file, {**overrides, "target.api": apis[0]})
+
+    def _paced(self, config: Config, shaped: bool) -> Config:
+        """Lay Locust's flags and the defaults over `load`."""
+        load = config.load
+        if shaped or self.search:
+            if self.search and (shaped or self.users or self.run_time):
+                raise InputError("a search sets the load and its length itself. Remove -u, -t and any shape.")
+            # One user, so that a trace gives lengths only; the shape or the search says how many.
+            changes = {"users": 1, "rate": None, "stages": [], "duration": None, "requests": None}
+            if config.search and self.search and config.search.over == "rate":
+                changes |= {"users": None, "rate": config.search.min}
+            elif shaped:
+                changes |= {"arrivals": "poisson", "burstiness": 1.0}
+            return _with_load(config, changes)
+        paced_by = "load.rate" if load.rate else "load.stages" if load.stages else None
+        paced_by = "workload.trace" if config.plays_trace else paced_by
+        if paced_by and self.users is not None:
+            raise InputError(
+                f"a number of users was given, but {paced_by} sets the load. Remove one of them."
+            )
+        if self.users is not None and self.users < 1:
+            raise InputError(f"the number of users must be at least 1, not {self.users}.")
+        if self.spawn_rate is not None and not self.spawn_rate > 0:
+            raise InputError(f"the spawn rate must be above 0, not {self.spawn_rate:g}.")
+        changes = {}
+        if not paced_by:
+            changes["users"] = users = self.users or load.users or 1
+            if self.spawn_rate:
+                changes["ramp"] = users / self.spawn_rate
+        if load.stages:
+            changes["stages"] = _shortened(load.stages, self.run_time)
+        elif self.run_time or self.endless:
+            changes["duration"] = self.run_time
+        elif load.duration is None and load.requests is None and not config.plays_trace:
+            changes["duration"] = DEFAULT_DURATION
+        return _with_load(config, changes)
+
+
+def _with_load(config: Config, changes: Mapping[str, Any]) -> Config:
+    return config.model_copy(update={"load": config.load.model_copy(update=changes)})
+
+
+def _shortened(stages: Sequence[Stage], seconds: float | None) -> Sequence[Stage]:
+    """The stages that fit in `seconds`. A ramp that is cut short keeps its slope."""
+    if seconds is None:
+        return stages
+    kept = []
+    for stage in stages:
+        if seconds >= stage.duration:
+            kept.append(stage)
+        elif seconds > 0:
+            first, to = stage.users or stage.rate or 0, stage.to
+            if to is not None:
+                to = first + (to - first) * seconds / stage.duration
+                to = to if stage.users is None else round(to)
+            kept.append(stage.model_copy(update={"duration": seconds, "to": to}))
+        seconds -= stage.duration
+    return kept

@@ -1,0 +1,67 @@
+"""Setting the number of Locust's users, without ever blocking the caller."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gevent
+from locust import User
+from locust.runners import Runner
+
+
+class Ramp(NamedTuple):
+    users: int
+    rate: float | None = None
+    """Users a second; None for all at once."""
+
+
+def _not_about_spawn_rate(record: logging.LogRecord) -> bool:
+    """Locust warns of more than 100 users a second, but ours are light, and staggered."""
+    return "spawn rate is very high" not in str(record.msg)
+
+
+class Spawner:
+    """Holds Locust's own `runner.start`, which blocks on a master and not in a single process."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._start = runner, runner.start
+        self._greenlet: Any = None
+        self._last: tuple[Ramp, list[type[User]] | None] | None = None
+        logging.getLogger("locust.runners").addFilter(_not_about_spawn_rate)
+
+    @property
+    def users(self) -> int:
+        return self._last[0].users if self._last else 0
+
+    def go(
+        self,
+        ramps: Sequence[Ramp],
+        classes: list[type[User]] | None,
+        before: Callable[[Ramp], None] = lambda _: None,
+    ) -> None:
+        """Make each ramp in turn, in place of any that is under way."""
+        previous = self._greenlet
+        if previous:
+            previous.kill(block=False)
+        self._greenlet = gevent.spawn(self._make, ramps, classes, before)
+
+    def again(self) -> None:
+        """Share the users out anew, as the workers have changed. A ramp that is under way does so itself."""
+        if self._last and not self._greenlet:
+            self.go([Ramp(self.users)], self._last[1])
+
+    def halt(self) -> None:
+        if self._greenlet:
+            self._greenlet.kill()
+        self._greenlet = self._last = None
+
+    def _make(
+        self, ramps: Sequence[Ramp], classes: list[type[User]] | None, before: Callable[[Ramp], None]
+    ) -> None:
+        for ramp in ramps:
+            before(ramp)
+            rate = ramp.rate or max(ramp.users, self.users, 1)
+            self._last = ramp, classes
+            self._start(ramp.users, rate, user_classes=classes)
+            if self._runner.spawning_greenlet is not None:
+                self._runner.spawning_greenlet.join()

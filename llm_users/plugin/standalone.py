@@ -1,0 +1,29 @@
+"""`generate` where Locust is used as a library or with `run_single_user`, and there is no run to join."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from llm_users.clients import Client, check_server
+from llm_users.config import load_config
+from llm_users.errors import InputError
+from llm_users.plugin.stats import publish
+from llm_users.record import Record
+from llm_users.request import Request
+
+if TYPE_CHECKING:
+    from llm_users.plugin.users import LLMUser
+
+
+@cache
+def _client(url: str, api: str | None) -> Client:
+    target = load_config(None, {"target.url": url, "target.api": api}).target
+    return Client(target, check_server(target, lambda _: None), None)
+
+
+def send_alone(user: "LLMUser", request: Request) -> Record:
+    url = user.environment.host or user.host
+    if not url:
+        raise InputError(f"{type(user).__name__} has no server. Set its `host`, or run it with `locust`.")
+    record = _client(url, next(iter(user._apis), None)).send(request)
+    publish(user.environment, record, user.context())
+    return record

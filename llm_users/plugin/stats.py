@@ -1,0 +1,89 @@
+"""A record's rows in Locust's stats."""
+
+from typing import Any
+
+import locust.stats
+import numpy as np
+from locust.env import Environment
+from locust.stats import StatsEntry
+from numpy.typing import NDArray
+
+from llm_users.plugin import events
+from llm_users.record import Record
+
+REQUEST_TYPE = "LLM"
+CUT_OFF_TYPE = "CUT_OFF"
+
+
+class RequestFailed(Exception):
+    """Locust groups failures by their text, so this holds the name alone. The record has the rest."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def publish(environment: Environment, record: Record, context: dict[str, Any]) -> None:
+    """Token figures are rows of their own, and never `request` events, which Aggregated would count."""
+    if not record.warmup:
+        name = f"{record.scenario} (probe)" if record.probe else record.scenario
+        if record.status == "ok" and not record.probe:
+            _log_tokens(environment, record)
+        elif record.status == "cut_off":
+            environment.stats.get(name, CUT_OFF_TYPE).log(record.e2e_ms, 0)  # type: ignore[arg-type]
+        failed = record.status in ("failed", "dropped")
+        environment.events.request.fire(
+            request_type=REQUEST_TYPE,
+            name=name,
+            # With no time, a request is counted but stays out of the latencies.
+            response_time=record.e2e_ms if record.status == "ok" else None,
+            response_length=len(record.text.encode(errors="replace")),
+            response=record,
+            exception=RequestFailed(record.error) if failed else None,
+            context=context,
+            start_time=record.start,
+        )
+    events.record.fire(record=record)
+
+
+def _log_tokens(environment: Environment, record: Record) -> None:
+    figures: dict[str, Any] = {
+        "TTFT": record.ttft_ms,
+        "TPOT": record.tpot_ms,
+        "MS_PER_TOKEN": record.ms_per_output_token if record.ttft_ms is None else None,
+        "TOKENS_IN": record.input_tokens,
+        "TOKENS_OUT": record.output_tokens,
+    }
+    for kind, value in figures.items():
+        if value is not None:
+            environment.stats.get(record.scenario, kind).log(value, 0)
+    if record.gaps:
+        _log_many(environment.stats.get(record.scenario, "ITL"), record.gaps_ms)
+
+
+def _log_many(entry: StatsEntry, values: NDArray[np.float64]) -> None:
+    """What `entry.log` would do for each value, at a fraction of the cost."""
+    first: Any = float(values[0])
+    entry.log(first, 0)
+    rest: Any = np.sort(values[1:])
+    if not len(rest):
+        return
+    entry.num_requests += len(rest)
+    entry.num_reqs_per_sec[int(entry.last_request_timestamp or 0)] += len(rest)
+    entry.total_response_time += rest.sum().item()
+    entry.min_response_time = min(entry.min_response_time, rest[0].item())
+    entry.max_response_time = max(entry.max_response_time, rest[-1].item())
+    # Locust's buckets have their edges on whole or half milliseconds. Each value stands for those
+    # that share the half millisecond with it.
+    halves, counts = np.unique(np.floor(rest * 2), return_counts=True)
+    for half, count in zip(halves.tolist(), counts.tolist(), strict=True):
+        entry.response_times[locust.stats.bucket_response_time(half / 2 + 0.25)] += count
+
+
+def shift_clock(report: dict[str, Any], skew: float) -> None:
+    """Move a worker's stats onto the master's clock, or Locust's requests/s would span the difference."""
+    for entry in (*report["stats"], report["stats_total"]):
+        for key in ("start_time", "last_request_timestamp"):
+            if entry[key] is not None:
+                entry[key] += skew
+        for key in ("num_reqs_per_sec", "num_fail_per_sec"):
+            entry[key] = {second + round(skew): count for second, count in entry[key].items()}

@@ -1,0 +1,96 @@
+"""What a run shows in the terminal."""
+
+import logging
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import gevent
+from locust.env import Environment
+
+from llm_users.plugin.run import Run
+from llm_users.plugin.settings import is_llm_user
+from llm_users.reports.console import print_summary, progress_line
+from llm_users.text import printable
+
+_CLEAR_LINE = "\r\x1b[K"
+_REDRAW = 1.0
+_PIPED_EVERY = 5.0
+
+
+class _Plain(logging.Handler):
+    """Log lines without Locust's time and host, clear of the progress line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        clear = _CLEAR_LINE if sys.stderr.isatty() else ""
+        print(clear + label + printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+class Terminal:
+    """Under `locust`, its own output stays and the summary follows. `front_door` shows ours alone."""
+
+    def __init__(self, environment: Environment, front_door: bool) -> None:
+        assert environment.parsed_options
+        self._options = options = environment.parsed_options
+        self._plain = front_door and options.headless and not options.print_stats
+        self._held: tuple[dict[str, Any], Path, dict[str, Any] | None] | None = None
+        environment.events.quit.add_listener(self._release)
+        for name, logger in logging.root.manager.loggerDict.items():
+            if name.startswith("llm_users.") and isinstance(logger, logging.Logger):
+                logger.addFilter(_made_printable)
+        # With no task of its own a class of ours runs the workload, whatever Locust expects.
+        names = [
+            name for name, each in (environment.available_user_classes or {}).items() if is_llm_user(each)
+        ]
+        false_alarms = tuple(f"{name} had no tasks left" for name in names)
+        logging.root.addFilter(lambda record: not str(record.msg).startswith(false_alarms))
+        if self._plain:
+            options.only_summary = True
+            logging.getLogger("locust.stats_logger").disabled = True
+        if self._plain and not options.logfile and options.loglevel == "WARNING":
+            ours = logging.getLogger("llm_users")
+            ours.handlers, ours.propagate = [_Plain()], False
+            ours.setLevel(logging.INFO)
+
+    def error(self, message: str) -> None:
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def progress(self, run: Run) -> Iterator[None]:
+        drawer = gevent.spawn(self._draw, run) if self._plain else None
+        try:
+            yield
+        finally:
+            if drawer is not None:
+                drawer.kill()
+                print(end=_CLEAR_LINE if sys.stderr.isatty() else "", file=sys.stderr, flush=True)
+
+    def _draw(self, run: Run) -> None:
+        live = sys.stderr.isatty()
+        while True:
+            gevent.sleep(_REDRAW if live else _PIPED_EVERY)
+            line = progress_line(run.tally, run.in_flight)
+            line = _CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1] if live else line + "\n"
+            print(end=line, file=sys.stderr, flush=True)
+
+    def summary(self, summary: dict[str, Any], path: Path, search: dict[str, Any] | None) -> None:
+        """Headless, it waits for Locust's own tables, so that it comes last."""
+        self._held = summary, path, search
+        if not self._options.headless:
+            self._release()
+
+    def _release(self, **_: Any) -> None:
+        held, self._held = self._held, None
+        if held:
+            # With --json, standard output is for a program to read.
+            with redirect_stdout(sys.stderr if self._options.json else sys.stdout):
+                print_summary(*held)

@@ -1,0 +1,131 @@
+"""`self.client` of a user: its own requests, and the jobs that it is dealt."""
+
+from collections.abc import Generator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import gevent
+from locust.exception import StopUser
+
+from llm_users.clients import failures
+from llm_users.plugin.standalone import send_alone
+from llm_users.plugin.station import Station
+from llm_users.plugin.worker import WORKERS
+from llm_users.record import Record
+from llm_users.request import DEFAULT_SCENARIO, Request
+from llm_users.workload import Job
+
+if TYPE_CHECKING:
+    from llm_users.plugin.users import LLMUser
+
+ARRIVAL: ContextVar[list[float] | None] = ContextVar("arrival", default=None)
+"""Set in the greenlet of an open-loop arrival. It holds the due time until a request has used it."""
+
+_BACK_OFF = 0.1
+"""A user's pause after it could not connect, without which users would spin on a dead server."""
+_NO_CONNECTION = (failures.CONNECT_FAILED, failures.OUT_OF_FILES, failures.OUT_OF_PORTS)
+
+
+class UserClient:
+    def __init__(self, user: "LLMUser") -> None:
+        self._user = user
+        self._joined: Station | None = None
+        self._new = True
+
+    def generate(
+        self,
+        prompt: str | list[dict[str, Any]],
+        max_tokens: int | None = None,
+        *,
+        name: str = DEFAULT_SCENARIO,
+        model: str | None = None,
+        **params: Any,
+    ) -> Record:
+        """Send a prompt or chat messages, and wait for the whole reply.
+
+        `name` names the rows in the stats, and `params` are laid over `target.params`. A failure
+        does not raise: it is counted, and stands in the record's `error`.
+        """
+        if not isinstance(prompt, str | list):
+            raise TypeError(f"generate() takes a string or a list of messages, not {type(prompt).__name__}")
+        text, messages = (prompt, None) if isinstance(prompt, str) else ("", prompt)
+        return self._send(Request(text, max_tokens, messages, scenario=name, model=model, params=params))
+
+    @property
+    def _station(self) -> Station:
+        if self._joined is None:
+            self._joined = WORKERS[self._user.environment].station()
+        return self._joined
+
+    def _send(self, request: Request) -> Record:
+        """A request from the user's own code. Under `load.requests` it uses up one of a job's."""
+        if self._user.environment not in WORKERS:
+            return send_alone(self._user, request)
+        station, arrival = self._station, ARRIVAL.get()
+        line = station.lines[type(self._user).__name__]
+        request = line.writer.finish(request)
+        while True:
+            due = arrival.pop() if arrival else None
+            if arrival is None:
+                self._wait_for_turn()
+            dealt = due is not None or station.load.requests is not None
+            if dealt and due is None:
+                job = self._take_job()
+                station.refund(len(job.turns) - 1)
+            if record := self._deliver(request, due, dealt):
+                return record
+            if arrival is not None:
+                raise StopUser
+
+    def _run_job(self, job: Job | None = None, due: float | None = None) -> None:
+        """Hold the conversation of a job: the one given, or the next in the worker's stock."""
+        station = self._station
+        if job is None:
+            self._wait_for_turn()
+            job = self._take_job()
+        requests: Generator[Request, str, None] = station.lines[type(self._user).__name__].writer.requests(
+            job
+        )
+        left, closed_loop = len(job.turns), due is None
+        try:
+            request = next(requests)
+            for turn in job.turns:
+                left -= 1
+                record = self._deliver(request, due, dealt=True)
+                if record is None:
+                    return
+                goes_on = left > 0 and record.status == "ok"
+                if goes_on:
+                    request, due = requests.send(record.text), None
+                else:
+                    station.refund(left)
+                    left = 0
+                if turn.think_time and (goes_on or closed_loop):
+                    station.rest(turn.think_time)
+                if not goes_on:
+                    return
+        finally:
+            station.refund(left)
+
+    def _wait_for_turn(self) -> None:
+        self._station.wait_for_turn(self._new)
+        self._new = False
+
+    def _take_job(self) -> Job:
+        station, greenlet = self._station, gevent.getcurrent()
+        if greenlet not in station.takers:
+            station.takers.add(greenlet)
+            greenlet.rawlink(station.takers.discard)
+        return station.take_job()
+
+    def _retire(self) -> None:
+        """The user's own workload has run out."""
+        self._station.takers.discard(gevent.getcurrent())
+        self._station.finished_users += 1
+
+    def _deliver(self, request: Request, due: float | None, dealt: bool) -> Record | None:
+        station, user = self._station, self._user
+        record = station.send(station.lines[type(user).__name__], request, user.context(), due, dealt)
+        if record and record.error in _NO_CONNECTION and due is None:
+            gevent.sleep(_BACK_OFF)
+        return record

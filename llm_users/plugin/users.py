@@ -1,0 +1,120 @@
+"""The User classes."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import locust
+from gevent.lock import Semaphore
+from locust import User
+from locust.env import Environment
+
+from llm_users.errors import InputError
+from llm_users.plugin import hooks
+from llm_users.plugin.user_client import ARRIVAL, UserClient
+from llm_users.plugin.worker import WORKERS
+from llm_users.request import Request
+from llm_users.workload import Job
+
+_ITERATING = Semaphore()
+"""Users may share one generator, which Python refuses to enter twice."""
+
+
+class LLMUser(User):
+    """A user of whichever API `target.api` names. With no task of its own, it runs the workload."""
+
+    abstract = True
+    client: UserClient
+
+    workload: Iterable[Request] | Callable[..., Iterable[Request]] | None = None
+    """Requests to send in place of the config's: an iterable, or a method that gives one.
+
+    Each user goes through it once, and the run ends early if all have.
+    """
+
+    _apis: ClassVar[tuple[str, ...]] = ()
+    """The values of `target.api` that the class speaks, the default first. Empty for all."""
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self.client = UserClient(self)
+        self._requests: Iterator[Request] | None = None
+        self._finished = False
+        # Locust hands tasks down to subclasses, so on the class this would run beside theirs.
+        self._has_tasks = bool(self.tasks)
+        self.tasks = self.tasks or [_run_workload]
+
+    def _next_request(self) -> Request | None:
+        with _ITERATING:
+            if self._requests is None:
+                assert self.workload is not None
+                self._requests = iter(self.workload() if callable(self.workload) else self.workload)
+            request = next(self._requests, None)
+        if request is None and not self._finished:
+            self._finished = True
+            self.client._retire()
+        if not isinstance(request, Request | None):
+            self._requests = iter(())
+            raise TypeError(
+                f"{type(self).__name__}.workload must give llm_users.Request, not {request!r:.80}"
+            )
+        return request
+
+    def _arrive(self, job: Job, due: float) -> None:
+        """Serve one arrival of an open loop. Its first request leaves at `due`."""
+        if not self._has_tasks and self.workload is None:
+            self.client._run_job(job, due)
+            return
+        unused = [due]
+        ARRIVAL.set(unused)
+        try:
+            if self._has_tasks:
+                task: Any = random.choice(self.tasks)
+                task(self)
+            elif request := self._next_request():
+                self.client._send(request)
+        finally:
+            self.client._station.refund(len(job.turns) - 1 + len(unused))
+
+
+def _run_workload(user: LLMUser) -> None:
+    if user.environment not in WORKERS:
+        raise InputError("a workload needs a run. Start it with `locust` or `llm-users run`, or add a task.")
+    if user.workload is None:
+        user.client._run_job()
+    elif request := user._next_request():
+        user.client._send(request)
+    else:
+        user.client._station.rest(None)
+
+
+class TGIUser(LLMUser):
+    """Text Generation Inference, on its native routes."""
+
+    abstract = True
+    _apis = ("tgi",)
+
+
+class OpenAIUser(LLMUser):
+    """Any OpenAI-compatible server: chat, or completions where `target.api` says so."""
+
+    abstract = True
+    _apis = ("openai-chat", "openai-completions")
+
+
+class TritonHFUser(LLMUser):
+    """NeMo's Hugging Face model on Triton, which does not stream."""
+
+    abstract = True
+    _apis = ("triton-hf",)
+
+
+class TritonStreamUser(LLMUser):
+    """Triton's vLLM backend, or its TensorRT-LLM backend where `target.api` says so."""
+
+    abstract = True
+    _apis = ("triton-vllm", "triton-trtllm")
+
+
+locust.events.init_command_line_parser.add_listener(hooks.add_options)
+locust.events.init.add_listener(hooks.attach)
