@@ -1,5 +1,7 @@
 """Exact lengths under real tokenizers from the hub, checked by transformers itself."""
 
+import shutil
+
 import pytest
 
 from llm_users.errors import InputError
@@ -65,3 +67,14 @@ def test_the_chat_template_equals_transformers():
             chat.messages, tokenize=False, add_generation_prompt=True
         )
         assert raw.input_tokens == len(theirs.encode(raw.prompt))
+
+
+def test_a_bare_sentencepiece_model_is_converted(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    _, theirs = load("google-t5/t5-small")
+    for file in ("spiece.model", "config.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("google-t5/t5-small", file), tmp_path)
+    ours = unpack_tokenizer(load_tokenizer(str(tmp_path), None).pack())
+    (request,) = converse(Writer(configure(), ours), Job(0, [Turn(500, 1)]))
+    assert len(theirs.encode(request.prompt, add_special_tokens=False)) == 500
