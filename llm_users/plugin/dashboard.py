@@ -87,8 +87,11 @@ class _Monitor:
                     self._read(run)
             except Exception:
                 logger.exception("The live page could not read the run")
-            self._state = None
+            self.refresh()
             gevent.sleep(TICK)
+
+    def refresh(self) -> None:
+        self._state = None
 
     def _read(self, run: Watched) -> html_live.Reading:
         now, samples = time.time(), run.server_samples
@@ -183,7 +186,8 @@ def _from_another_origin() -> bool:
     return origin is not None and origin not in (f"http://{request.host}", f"https://{request.host}")
 
 
-def _change_rate(run: Watched | None) -> Response:
+def _change_rate(monitor: _Monitor) -> Response:
+    run = monitor.run()
     if _from_another_origin():
         return _text("The rate can be changed only from the live page itself.", 403)
     if run is None or not run.running or run.rate is None:
@@ -198,6 +202,7 @@ def _change_rate(run: Watched | None) -> Response:
         run.set_rate(rate)
     except InputError as error:
         return _text(str(error), 400)
+    monitor.refresh()
     return _text(f"The rate is now {rate:g} requests/s.")
 
 
@@ -237,7 +242,7 @@ def install(web_ui: "WebUI", current: Callable[[], Watched | None], script: str 
         ("GET", "/llm/"): lambda: Response(page, mimetype="text/html"),
         ("GET", "/llm/state"): lambda: Response(monitor.state(), mimetype="application/json"),
         ("GET", "/llm/report.html"): lambda: _download(monitor.run()),
-        ("POST", "/llm/rate"): lambda: _change_rate(monitor.run()),
+        ("POST", "/llm/rate"): lambda: _change_rate(monitor),
         ("GET", "/metrics"): lambda: Response(monitor.metrics(), content_type=prometheus.CONTENT_TYPE),
     }
     for (method, path), view in views.items():

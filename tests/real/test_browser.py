@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.needs import need
 from tests.support.pages import MARKUP, Page, every_report
+from tests.support.runs import wait_for
 
 pytestmark = pytest.mark.real
 expect.set_options(timeout=60_000)
@@ -57,6 +58,11 @@ def chart(page, title):
     return page.locator("figure", has_text=title).first
 
 
+def polled_times(page):
+    answer = page.wait_for_event("response", lambda response: response.url.endswith("/llm/state"))
+    return answer.json()["charts"][0]["x"]
+
+
 def assert_drawn(page, path):
     page.goto(path.as_uri())
     expect(page.locator("canvas")).to_have_count(len(Page(path.read_text(encoding="utf-8")).charts))
@@ -101,3 +107,57 @@ def test_the_report_follows_the_colour_scheme(page, reports):
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 22)")
     page.wait_for_function("light => document.querySelector('canvas').toDataURL() != light", arg=light)
+
+
+def test_a_run_from_the_form_to_the_report(page, runs, simulator, tmp_path):
+    sim = simulator("--ttft-ms", "50", "--tpot-ms", "5", "--fault", "429=0.1")
+    web = runs.web(runs.config(f"{sim.url}/to-be-replaced", slo={"ttft_ms": 500}, load={"duration": 600}))
+    page.goto(web.url)
+    link, status = page.get_by_role("link", name="LLM live charts"), page.locator("#status")
+    link.click()
+    expect(status).to_have_text("idle")
+    page.get_by_role("link", name="Start one in Locust").click()
+
+    page.locator("select[name=llmApi]").select_option("openai-chat")
+    typed = {"host": sim.url, "llmModel": "typed", "llmInputTokens": "33", "llmOutputTokens": "12"}
+    for name, value in {**typed, "llmRate": "10"}.items():
+        page.locator(f"input[name={name}]").fill(value)
+    page.get_by_role("button", name="Start").click()
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    link.click()
+    expect(status).to_have_text("running")
+    for title in ("TTFT", "TPOT", "ITL", "throughput", "in flight", "SLO", "http_429", "Server queue", "CPU"):
+        expect(chart(page, title).locator("canvas")).to_be_visible()
+    ttft = chart(page, "TTFT").locator("canvas")
+    for _ in range(2):
+        before = ttft.evaluate(PICTURE)
+        wait_for(lambda before=before: ttft.evaluate(PICTURE) != before, what="a moving chart")
+    expect(page.locator(".tile", has_text="Tester")).to_contain_text("CPU")
+
+    page.get_by_label("Requests/s").fill("25")
+    page.get_by_role("button", name="Set rate").click()
+    expect(page.locator("#top")).to_contain_text("from 10 to 25 requests/s")
+    history = polled_times(page)
+    page.reload()
+    expect(page.get_by_label("Requests/s")).to_have_value("25")
+    assert polled_times(page)[: len(history)] == history
+
+    page.get_by_role("link", name="Back to Locust").click()
+    page.get_by_role("button", name="Stop").click()
+    link.click()
+    expect(status).to_have_text("ended")
+    summary = web.summary
+    expect(page.locator("#top .verdict")).to_have_text(summary["verdict"])
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download report").click()
+    download.value.save_as(tmp_path / "downloaded.html")
+    assert_drawn(page, tmp_path / "downloaded.html")
+    expect(page.locator(".verdict")).to_have_text(summary["verdict"])
+    expect(page.locator("h1")).to_contain_text("typed")
+
+    served = [line for line in sim.log() if line["outcome"] == "ok"]
+    assert len(served) == summary["requests"]["ok"]
+    assert {(line["api"], line["model"], line["output_tokens"]) for line in served} == {
+        ("openai-chat", "typed", 12)
+    }
+    assert summary["metrics"]["input_tokens"]["min"] >= 33
