@@ -81,7 +81,9 @@ def _output_tokens(
     if status == "ok" or (status == "cut_off" and events and not reply.token_per_event):
         counts = [count(part) for part in (text, _valid("".join(reply.thoughts))) if part]
         if None not in counts and (counts or not events):
-            return sum(filter(None, counts)), "tokenizer" if exact else "estimate"
+            total = sum(filter(None, counts))
+            amended = reply.amend_count(total) if reply.amend_count else total
+            return amended, "tokenizer" if exact else "estimate"
     return (events, "events") if events else (None, None)
 
 

@@ -22,10 +22,10 @@ class Reply:
     """Times are monotonic seconds. Whichever of `end` and `fail` comes first decides."""
 
     __slots__ = (
-        "_on_token", "_over", "abandon_after", "cached_tokens", "connect", "done", "due", "ended", "failure",
-        "finish_reason", "hidden_tokens", "input_tokens", "lag", "late_reads", "now", "output_tokens",
-        "pieces", "received", "retried", "sent", "stall_timeout", "stamped", "start", "text", "thoughts",
-        "timeout", "times", "token_per_event", "whole",
+        "_on_token", "_over", "abandon_after", "amend_count", "cached_tokens", "connect", "done", "due",
+        "ended", "failure", "finish_reason", "hidden_tokens", "input_tokens", "lag", "late_reads", "now",
+        "output_tokens", "pieces", "received", "retried", "sent", "stall_timeout", "stamped", "start", "text",
+        "thoughts", "timeout", "times", "token_per_event", "whole",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +65,8 @@ class Reply:
         self.whole = False
         """The last token has come, so a connection that breaks or stalls from now on is no failure."""
         self.token_per_event = False
+        self.amend_count: Callable[[int], int] | None = None
+        """Corrects our tokenizer's count of the output, where the API knows better."""
 
         self.times: list[float] = []
         self.pieces: list[str] = []

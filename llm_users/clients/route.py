@@ -102,7 +102,8 @@ def find_proxy(address: Address) -> Proxy | None:
 
 def _exempt(address: Address, no_proxy: str) -> bool:
     for entry in no_proxy.lower().replace(",", " ").split():
-        name = entry.lstrip("*.").removesuffix(f":{address.port}").strip("[]")
+        bare_ipv6 = entry.count(":") > 1 and not entry.startswith("[")
+        name = entry if bare_ipv6 else entry.lstrip("*.").removesuffix(f":{address.port}").strip("[]")
         if entry == "*" or address.host == name or address.host.endswith(f".{name}"):
             return True
         try:

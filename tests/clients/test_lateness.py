@@ -1,0 +1,141 @@
+"""Token times when the tester itself is held up."""
+
+import json
+import select
+import signal
+import subprocess
+import sys
+import time
+
+import gevent
+import pytest
+
+from llm_users.clients import connection, dial
+from llm_users.clients.clock import PULSE
+from llm_users.clients.recording import lateness, looks_buffered
+from llm_users.clients.reply import Reply
+from tests.support.clients import REQUEST, client_for, play, until
+from tests.support.mock import DONE, STREAM_HEAD, Mock, chat, chunk, stream
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs kernel timestamps")
+STOP = chat(finish="stop")
+
+
+def held_up(*steps):
+    """The record of a reply that is all sent while the loop is blocked, and for 0.5 s more."""
+    blocked, sent = [], []
+
+    def script(seen):
+        while not blocked:
+            time.sleep(0.001)
+        yield from steps
+        sent.append(time.monotonic())
+
+    with Mock(script) as mock:
+        client = client_for(mock.url)
+        sending = gevent.spawn(client.send, REQUEST)
+        until(lambda: mock.posts)
+        blocked.append(True)
+        while not sent:
+            time.sleep(0.001)
+        time.sleep(0.5)
+        record = sending.get()
+    return record, (sent[0] + client.epoch - record.start) * 1000
+
+
+def test_a_late_read_of_one_segment_is_exact():
+    record, sent_by_ms = held_up(0.05, b"".join(stream(chat("a ") * 40, STOP, DONE)))
+    assert 50 <= record.ttft_ms <= sent_by_ms + 1
+    assert (record.touched, record.buffered) == (False, True)
+
+
+def test_a_late_read_of_merged_segments_is_touched_and_not_buffered():
+    record, _ = held_up(*stream(*[0.005, chat("a ")] * 20, STOP, DONE))
+    assert record.late_ms > 90
+    assert (record.touched, record.buffered) == (True, False)
+
+
+def test_the_closing_burst_is_not_touched():
+    record, _ = held_up(0.05, *stream(chat("a"), STOP, DONE))
+    assert not record.touched
+
+
+def test_without_kernel_timestamps_any_late_read_is_touched(monkeypatch):
+    monkeypatch.setattr(dial, "ask_for_timestamps", lambda sock: False)
+    record, sent_by_ms = held_up(b"".join(stream(chat("a"), STOP)))
+    assert record.ttft_ms > sent_by_ms + 400
+    assert record.late_ms > 400
+    with Mock(stream(chat("a"), STOP)) as mock:
+        client = client_for(mock.url)
+        for _ in range(2):
+            client.send(REQUEST)
+    assert client.clock == "process"
+
+
+def test_a_pause_of_ours_is_no_timeout():
+    with Mock([0.05, b"".join(stream(chat("a"), STOP))]) as mock:
+        sending = gevent.spawn(client_for(mock.url, timeout=1).send, REQUEST)
+        until(lambda: mock.posts)
+        time.sleep(1.1)
+        assert sending.get().status == "ok"
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_a_step_of_the_wall_clock_moves_no_figure(monkeypatch, step):
+    unpack = connection._seconds_and_nanos
+    monkeypatch.setattr(connection, "_seconds_and_nanos", lambda raw: (unpack(raw)[0] + step, unpack(raw)[1]))
+    record = play(stream(0.05, chat("a "), 0.3, chat("b"), STOP))
+    assert 50 <= record.ttft_ms < record.e2e_ms < 10_000
+    assert 0 < record.tpot_ms < 10_000
+    assert abs(PULSE.offset - (time.time() - time.monotonic())) < 60
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "late_read", "expected_ms"),
+    [
+        ([100, 120, 180, 180, 180, 200], (2, 3, 50), 0),  # Only the middle moved.
+        ([140, 140, 140, 160, 180, 200], (0, 3, 50), 50),
+        ([100, 120, 140, 200, 200, 200], (3, 3, 50), 50),
+        ([100, 100, 100, 160, 160, 160], (0, 3, 7), 0),  # Too short a pause to have merged three.
+        ([100, 120, 140, 160], (3, 1, 50), 0),
+        ([100, 120, 140, 180], (3, 1, 50), 20),  # The last token has the time of a late [DONE].
+    ],
+)
+def test_how_far_a_late_read_can_have_moved_a_request(times_ms, late_read, expected_ms):
+    reply = Reply()
+    reply.times = [each / 1000 for each in times_ms]
+    reply.late_reads = [(*late_read[:2], late_read[2] / 1000, True)]
+    assert lateness(reply) * 1000 == pytest.approx(expected_ms)
+
+
+@pytest.mark.parametrize(("burst", "expected"), [(1, False), (8, False), (17, True), (150, True)])
+def test_which_bursts_look_buffered(burst, expected):
+    reply = Reply()
+    reply.times = [index // burst * 0.02 * burst for index in range(150)]
+    assert looks_buffered(reply) == expected
+
+
+FROZEN = """
+import json, sys
+from tests.support.clients import REQUEST, client_for
+record = client_for(sys.argv[1]).send(REQUEST)
+print(json.dumps([record.status, record.touched, record.buffered]))
+"""
+
+
+def test_a_process_frozen_inside_the_poll_is_touched(pytestconfig):
+    def script(seen):
+        yield STREAM_HEAD
+        time.sleep(0.1)
+        process.send_signal(signal.SIGSTOP)
+        # The last of these is fresh when the process wakes, so its age gives nothing away.
+        yield from [0.02, chunk(chat("a "))] * 15
+        process.send_signal(signal.SIGCONT)
+        yield from stream(*[0.02, chat("a ")] * 5, STOP)[1:]
+
+    with Mock(script) as mock:
+        command = [sys.executable, "-c", FROZEN, mock.url]
+        with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as process:
+            if not select.select([process.stdout], [], [], 60)[0]:
+                process.kill()
+            assert json.loads(process.stdout.read()) == ["ok", True, False]
