@@ -193,9 +193,9 @@ def start(image, tmp_path):
     assert not [log for log in processes.values() if "Traceback" in log.read_text()]
 
 
-def wait_for(url, condition=lambda _: True):
+def wait_for(process, url, condition=lambda _: True):
     deadline = time.monotonic() + 120
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and process.poll() is None:
         with suppress(OSError), urllib.request.urlopen(url, timeout=10) as reply:
             if condition(json.load(reply)):
                 return
@@ -226,12 +226,12 @@ def test_simulator_master_and_workers_run_and_stop_on_sigterm(image, start, plat
     simulator = start(commands["simulator"])
     worker, spare = start(commands["worker"]), start(commands["worker"])
     master = start(commands["master"])
-    wait_for(start.local("http://simulator:8080/info"))
-    wait_for(f"{web}/stats/requests", lambda stats: len(stats["workers"]) == 2)
+    wait_for(simulator, start.local("http://simulator:8080/info"))
+    wait_for(master, f"{web}/stats/requests", lambda stats: len(stats["workers"]) == 2)
     assert stop(spare) in (0, 143)
 
     urllib.request.urlopen(f"{web}/swarm", b"user_count=4&spawn_rate=4", timeout=60).close()
-    wait_for(f"{web}/stats/requests", lambda stats: stats["stats"][-1]["num_requests"] > 0)
+    wait_for(master, f"{web}/stats/requests", lambda stats: stats["stats"][-1]["num_requests"] > 0)
     assert stop(master) == 143
     assert worker.wait(30) == 0, "a worker leaves with its master"
     assert stop(simulator) == 0
