@@ -150,7 +150,7 @@ class Response:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
             what = f"Broken HTTP ({error})" if self._status else f"{self._origin} does not answer in HTTP/1.1"
-            raise Failure(failures.BAD_REPLY, f"{what}: {bytes(data[:60])!r}") from None
+            raise Failure(failures.BAD_REPLY, f"{what}: {bytes(data[:1000])!r}") from None
         if not self._status and self.reply.received > _HEAD_BYTES:
             raise Failure(failures.TOO_LARGE, f"The reply's headers are over {_HEAD_BYTES // MIB} MiB")
 

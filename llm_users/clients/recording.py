@@ -16,11 +16,13 @@ _BURST = 10
 _BURST_SECONDS = 0.001
 _SURELY_MERGED = 0.025
 _MESSAGE_CHARS = 400
+_MOST_TOKENS = 10**9
 
 
 def make_record(
     request: Request, reply: Reply, epoch: float, count: Count, exact: bool, scrub: Callable[[str], str]
 ) -> Record:
+    _drop_wild_counts(reply)
     failure, times = reply.failure, reply.times
     status: Status = "ok"
     if failure is not None:
@@ -35,8 +37,8 @@ def make_record(
     never_left = reply.sent is None and status == "cut_off"
     return Record(
         status=status,
-        error=failure and failure.name,
-        message=failure and one_line(scrub(failure.message), _MESSAGE_CHARS),
+        error=failure.name if failure else None,
+        message=one_line(scrub(failure.message), _MESSAGE_CHARS) if failure else None,
         start=round(reply.start + epoch, 6),
         send_lag_ms=_ms(reply.lag),
         connect_ms=None if reply.connect is None else _ms(reply.connect),
@@ -60,6 +62,16 @@ def make_record(
         probe=request.probe,
         text=text,
     )
+
+
+def _drop_wild_counts(reply: Reply) -> None:
+    """A count such as -1 or 2**64 - 1 stands for "unknown", and would wreck every sum."""
+    reply.input_tokens, reply.output_tokens, reply.cached_tokens = (
+        count if count is not None and 0 <= count <= _MOST_TOKENS else None
+        for count in (reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+    )
+    if not 0 <= reply.hidden_tokens <= (reply.output_tokens or 0):
+        reply.hidden_tokens = 0
 
 
 def _ms(seconds: float) -> float:

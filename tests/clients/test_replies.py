@@ -56,8 +56,9 @@ def test_events_are_counted_when_nothing_better_is_known():
     assert (record.output_tokens, record.counted_by, record.input_tokens) == (2, "events", None)
 
 
-def test_a_usage_block_of_zeros_is_not_believed():
-    record = play(stream(chat("a b"), STOP, usage(0, prompt=0), DONE))
+@pytest.mark.parametrize("count", [0, -1, 2**64 - 1])
+def test_a_usage_block_that_cannot_be_true_is_not_believed(count):
+    record = play(stream(chat("a b"), STOP, usage(count, prompt=count), DONE))
     assert (record.input_tokens, record.output_tokens, record.counted_by) == (3, 2, "tokenizer")
 
 
