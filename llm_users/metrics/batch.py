@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from llm_users.metrics.histogram import Floats, Ints, Mask, Samples, buckets_of
+from llm_users.metrics.histogram import Floats, Ints, Mask, Samples
 from llm_users.metrics.slo import BOUNDS, Objectives
 from llm_users.record import TESTER_ERRORS, CountedBy, Record, unpack_gaps
 from llm_users.run_info import RunInfo
@@ -147,7 +147,7 @@ class Batch:
         values = np.concatenate((table[series, owners], gaps))
         series = np.concatenate((series, np.full(len(gaps), SERIES.index("itl_ms"))))
         gap_owners = np.repeat(np.arange(len(self.records)), self._gap_counts * self.timed)
-        return np.concatenate((owners, gap_owners)), Samples(series, buckets_of(values), values)
+        return np.concatenate((owners, gap_owners)), Samples(series, values)
 
     def samples_of(self, which: Mask) -> Samples:
         return self.samples if which.all() else self.samples.take(np.flatnonzero(which[self.owners]))
@@ -163,6 +163,8 @@ class Batch:
 
     def tokens_between(self, begin: float, end: float) -> tuple[float, float]:
         """Input and output tokens. A prompt counts when the first of its reply arrives."""
+        if begin <= self.start.min() and self.end.max() < end:
+            return self.tokens_in.sum(), self.tokens_out.sum()
         times, tokens = self.arrivals
         inside = (times >= begin) & (times < end)
         return self.tokens_in[inside[: len(self.records)]].sum(), tokens[inside].sum()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_users.metrics.batch import LATENCIES, TOTALS
-from llm_users.metrics.histogram import PERCENTILES, Floats, Histograms, Json
+from llm_users.metrics.histogram import PERCENTILES, Floats, Histograms, Json, buckets_of, value_at
 from llm_users.metrics.timeline import Timeline, quantile
 
 _BARS = 60
@@ -24,11 +24,14 @@ def timeline_chart(timeline: Timeline) -> Json:
     firsts = np.arange(0, slices.used, round(step / slices.width))
 
     def joined(table: NDArray[Any]) -> Floats:
-        return np.add.reduceat(table[: slices.used], firsts, dtype=np.float64)
+        rows = table[: slices.used].astype(np.float64)
+        return rows if step == slices.width else np.add.reduceat(rows, firsts)
 
-    def spread(counts: Floats) -> Json | None:
-        keys = ("p50", "p90", "p99")
-        return {key: listed(quantile(counts, PERCENTILES[key])) for key in keys} if counts.any() else None
+    def spread(counts: NDArray[np.uint32]) -> Json | None:
+        if not len(used := np.flatnonzero(counts.any(axis=0))):
+            return None
+        rows, first = joined(counts[:, used[0] : used[-1] + 1]), int(used[0])
+        return {key: listed(quantile(rows, PERCENTILES[key], first=first)) for key in ("p50", "p90", "p99")}
 
     totals = dict(zip(TOTALS, joined(timeline.totals).T, strict=True))
     times = np.arange(len(firsts)) * step
@@ -36,7 +39,7 @@ def timeline_chart(timeline: Timeline) -> Json:
     return {
         "step_s": step,
         "t": times.tolist(),
-        "sent_per_s": listed(sum(totals[name] for name in ("ok", "failed", "cut_off", "warmup")) / step),
+        "sent_per_s": listed((totals["ok"] + totals["failed"] + totals["cut_off"] + totals["warmup"]) / step),
         "ok_per_s": listed(totals["ok"] / step),
         "failed_per_s": listed((totals["failed"] + totals["dropped"]) / step),
         "input_tokens_per_s": listed(joined(timeline.tokens_in) / step),
@@ -45,7 +48,7 @@ def timeline_chart(timeline: Timeline) -> Json:
         "touched": listed(totals["touched"]),
         "attainment": listed(totals["good"] / np.where(totals["judged"], totals["judged"], np.nan)),
         "errors": {name: listed(joined(counts)) for name, counts in sorted(timeline.errors.items())},
-        **{name: spread(joined(timeline.counts[:, index])) for index, name in enumerate(LATENCIES)},
+        **{name: spread(timeline.counts[:, index]) for index, name in enumerate(LATENCIES)},
     }
 
 
@@ -53,12 +56,12 @@ def distribution(histograms: Histograms, name: str) -> Json | None:
     curve = histograms.quantiles(name, [point / 100 for point in _CURVE])
     if curve is None:
         return None
-    low = max(curve[0], 0.01) / 1.005
-    high = max(curve[-1], 0.01) * 1.005
-    # A bar narrower than two buckets would show the buckets rather than the data.
-    edges = np.geomspace(low, high, int(np.clip(math.log(high / low) / 0.02, 1, _BARS)) + 1)
     means, counts = histograms.filled(name)
-    bars, _ = np.histogram(np.clip(means, low, high), edges, weights=counts)
+    buckets = buckets_of(means)
+    # A whole number of buckets to a bar, or the bars would show the buckets rather than the data.
+    each = math.ceil((buckets[-1] - buckets[0] + 1) / _BARS)
+    bars = np.bincount((buckets - buckets[0]) // each, counts).astype(np.int64)
+    edges = value_at(buckets[0] + each * np.arange(len(bars) + 1.0))
     return {
         "edges": listed(edges),
         "counts": bars.tolist(),

@@ -22,6 +22,8 @@ BETTER, WORSE, SAME, UNDECIDED = "better", "worse", "same", "too little data"
 _THROUGHPUT, _ERROR_RATE = "output_tokens_per_s", "error_rate"
 _RESOLUTION_MS = {"ttft_ms": 1.0, "e2e_ms": 1.0}
 """A change below the precision of our clock is none, whatever share of a tiny figure it is."""
+_MEDIAN_WEIGHT = 4
+"""Medians are the best evidence, so they get more of the allowed chance of a false alarm."""
 _ERROR_MARGIN = 0.01
 _LENGTHS_DIFFER = 0.1
 _MOST_NAMED = 4
@@ -115,7 +117,7 @@ def _error_share(groups: Sequence[Json], critical: float) -> tuple[float, float,
 
 
 def _judge_errors(figure: Json, sides: Sequence[Sequence[Json]], confidence: float, tolerance: float) -> None:
-    """Newcombe's interval for a difference of shares, as a ratio means nothing when the base has no errors."""
+    """Newcombe's interval for a difference of shares, as a ratio means nothing from a base of 0."""
     if figure["base"] is None or figure["new"] is None:
         figure["required"] = True
         return
@@ -234,9 +236,10 @@ def compare(
         for stage, sides in _pairings(base, new)
         for name in _names([*sides[0], *sides[1]])
     ]
-    looks = sum(estimate is not None or not figure["relative"] for figure, _, estimate in work)
-    confidence = 1 - (1 - CONFIDENCE) / looks
-    for figure, sides, estimate in work:
+    weights = [_MEDIAN_WEIGHT if figure["required"] else 1 for figure, _, _ in work]
+    looks = sum(w for w, (f, _, estimate) in zip(weights, work, strict=True) if estimate or not f["relative"])
+    for weight, (figure, sides, estimate) in zip(weights, work, strict=True):
+        confidence = 1 - (1 - CONFIDENCE) * weight / looks
         if figure["relative"]:
             _judge_ratio(figure, estimate, confidence, tolerance)
         else:
@@ -253,18 +256,20 @@ def compare(
         result = UNDECIDED
         verdict = f"There is too little data to rule out a regression of over {percent(tolerance)}."
         warnings.append(
-            f"There is too little data for {_listed(undecided, changes=False)}. Run for longer, or give repeats."
+            f"Too little data for {_listed(undecided, changes=False)}. Run for longer, or give repeats."
         )
     elif better:
         result, verdict = BETTER, f"It got better: {_listed(better)}."
     else:
-        result, verdict = SAME, f"It is the same: no regression beyond the tolerance of {percent(tolerance)}."
+        unknown = sum(figure["verdict"] == UNDECIDED for figure in figures)
+        result, verdict = SAME, f"No regression beyond the tolerance of {percent(tolerance)} was found"
+        verdict += (
+            f", though {unknown} of the {len(figures)} figures had too little data." if unknown else "."
+        )
     status = Exit.FELL_SHORT if worse or (undecided and strict) else Exit.OK
     if not (trusted := all(each.summary["generator"]["trusted"] for each in (*base, *new))):
         status = Exit.UNTRUSTED
-        verdict = (
-            f"The tester was the bottleneck, so this is not to be trusted: {verdict[0].lower()}{verdict[1:]}"
-        )
+        verdict = f"Not to be trusted, as the tester was the bottleneck: {verdict[0].lower()}{verdict[1:]}"
     return {
         "format": FORMAT,
         "result": result,

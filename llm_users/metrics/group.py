@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from llm_users.metrics.batch import LATENCIES, METRICS, SERIES, TOTALS, Batch
-from llm_users.metrics.histogram import PERCENTILES, Floats, Histograms, Json, Mask, ratio
+from llm_users.metrics.histogram import PERCENTILES, Floats, Histograms, Json, Mask, add_rows, ratio
 from llm_users.metrics.slo import Objectives, Totals, failures
 
 
@@ -44,7 +44,7 @@ class Group:
 
     def add(self, batch: Batch, which: Mask) -> None:
         self.histograms.add(batch.samples_of(which & batch.measured))
-        np.add.at(self.sums, batch.objective[which], batch.totals[which])
+        add_rows(self.sums, batch.objective[which], batch.totals[which])
 
     def figures(
         self, seconds: float | None, estimates: Json, *, slo: int = 0, tokens: Floats | None = None

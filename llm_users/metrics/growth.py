@@ -6,14 +6,15 @@ against start time. A server that queues shows it in TTFT, and one that lets its
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from llm_users.metrics.batch import Batch
-from llm_users.metrics.histogram import Floats, Json, Mask, tidy
+from llm_users.metrics.histogram import Floats, Ints, Json, Mask, add_rows, tidy
 from llm_users.metrics.timeline import Slices
 
-_GROWING = 0.02
+GROWING = 0.02
 """Seconds gained a second. Less than this is within the precision of a search."""
 _SIGMAS = 3
 _SETTLING = 1 / 3
@@ -22,31 +23,38 @@ _POINTS = 10
 _FEWEST_POINTS = 5
 
 
-def _slope(table: Floats) -> tuple[float, float] | None:
-    """Slope and its standard error, from rows of count, summed starts and summed latencies."""
+class _Fit(NamedTuple):
+    slope: float
+    stderr: float
+    rows: Ints
+
+
+def _fit(table: Floats) -> _Fit | None:
+    """A line through rows of count, summed starts and summed latencies."""
     rows = np.flatnonzero(table[:, 0])
     if len(rows):
         rows = rows[rows >= rows[-1] * _SETTLING]
     if len(rows) < _FEWEST_POINTS:
         return None
-    counts, starts, waits = np.array(
-        [table[block].sum(axis=0) for block in np.array_split(rows, min(_POINTS, len(rows)))]
-    ).T
+    blocks = np.array_split(rows, min(_POINTS, len(rows)))
+    counts, starts, waits = np.array([table[block].sum(axis=0) for block in blocks]).T
     starts, waits = starts / counts, waits / counts
     starts, waits = starts - starts.mean(), waits - waits.mean()
     spread = (starts**2).sum()
     slope = (starts * waits).sum() / spread
-    return slope, math.sqrt(((waits - slope * starts) ** 2).sum() / (len(counts) - 2) / spread)
+    return _Fit(slope, math.sqrt(((waits - slope * starts) ** 2).sum() / (len(counts) - 2) / spread), rows)
 
 
 class Growth:
     def __init__(self) -> None:
         self._slices = Slices(128)
         self._tables = self._slices.table(3), self._slices.table(3)
+        self._arrivals = self._slices.table()
 
     def add(self, batch: Batch, which: Mask, began: float) -> None:
         starts = batch.start - began
         self._slices.reach(starts[which].max())
+        np.add.at(self._arrivals, self._slices.rows(starts[which]), 1.0)
         served = which & batch.measured & ~batch.failure
         kinds = (
             (batch.ttft, served & (batch.ttft >= 0)),
@@ -54,12 +62,15 @@ class Growth:
         )
         for table, (latency, known) in zip(self._tables, kinds, strict=True):
             points = np.column_stack((np.ones(len(starts)), starts, latency / 1000))[known]
-            np.add.at(table, self._slices.rows(starts[known]), points)
+            add_rows(table, self._slices.rows(starts[known]), points)
 
     def figures(self) -> Json:
-        fits = [fit for table in self._tables if (fit := _slope(table))]
+        """`arrived_per_s` is the rate that chance made of the one asked for, where the slope was taken."""
+        fits = [fit for table in self._tables if (fit := _fit(table))]
         if not fits:
-            return {"growing": None, "growth": None}
-        clear = [slope for slope, stderr in fits if slope > max(_GROWING, _SIGMAS * stderr)]
-        surest = min(fits, key=lambda fit: fit[1])[0]
-        return {"growing": bool(clear), "growth": tidy(max(clear, default=surest))}
+            return {"growing": None, "growth": None, "arrived_per_s": None}
+        clear = [fit for fit in fits if fit.slope > max(GROWING, _SIGMAS * fit.stderr)]
+        fit = min(clear or fits, key=lambda fit: fit.stderr)
+        reached = np.cumsum(self._arrivals[fit.rows[0] : fit.rows[-1]])
+        arrived = np.polyfit(np.arange(len(reached)) * self._slices.width, reached, 1)[0]
+        return {"growing": bool(clear), "growth": tidy(fit.slope), "arrived_per_s": tidy(arrived)}

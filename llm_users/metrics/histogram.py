@@ -7,7 +7,7 @@ goes in with four numpy calls, and a bucket stands for the mean of the values th
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,15 +45,26 @@ def ratio(part: float | None, whole: float | None) -> float | None:
     return None if part is None or not whole else tidy(part / whole)
 
 
-class Samples(NamedTuple):
-    """Values, each with the series that it belongs to and its bucket."""
+def add_rows(table: Floats, rows: Ints, values: Floats) -> None:
+    """`table[rows] += values`, where rows may repeat. numpy is only quick at this in one dimension."""
+    width = table.shape[1]
+    np.add.at(table.reshape(-1), (rows[:, None] * width + np.arange(width)).reshape(-1), values.reshape(-1))
 
-    series: Ints
-    buckets: Ints
-    values: Floats
 
-    def take(self, which: Mask | Ints) -> "Samples":
-        return Samples(self.series[which], self.buckets[which], self.values[which])
+class Samples:
+    """Values of several series, made ready once to be added to many histograms."""
+
+    def __init__(self, series: Ints, values: Floats, buckets: Ints | None = None) -> None:
+        self.series, self.values = series, values
+        self.buckets = buckets_of(values) if buckets is None else buckets
+        self.cells = series * BUCKETS + self.buckets
+        # Values of one series mostly come in a row, so their extremes are found a run at a time.
+        runs = np.flatnonzero(np.concatenate((series[:1] >= 0, series[1:] != series[:-1])))
+        self.runs = series[runs]
+        self.lows, self.highs = np.minimum.reduceat(values, runs), np.maximum.reduceat(values, runs)
+
+    def take(self, which: Ints) -> "Samples":
+        return Samples(self.series[which], self.values[which], self.buckets[which])
 
 
 class Histograms:
@@ -67,11 +78,10 @@ class Histograms:
         self._max = np.full(len(names), -np.inf)
 
     def add(self, samples: Samples) -> None:
-        cells = samples.series * BUCKETS + samples.buckets
-        np.add.at(self._counts.reshape(-1), cells, 1)
-        np.add.at(self._sums.reshape(-1), cells, samples.values)
-        np.minimum.at(self._min, samples.series, samples.values)
-        np.maximum.at(self._max, samples.series, samples.values)
+        np.add.at(self._counts.reshape(-1), samples.cells, 1)
+        np.add.at(self._sums.reshape(-1), samples.cells, samples.values)
+        np.minimum.at(self._min, samples.runs, samples.lows)
+        np.maximum.at(self._max, samples.runs, samples.highs)
 
     def merge(self, other: "Histograms") -> None:
         self._counts += other._counts
@@ -114,5 +124,5 @@ class Histograms:
 
 def stats_of(values: Floats) -> Json | None:
     histograms = Histograms(["values"])
-    histograms.add(Samples(np.zeros(len(values), np.intp), buckets_of(values), values))
+    histograms.add(Samples(np.zeros(len(values), np.intp), values))
     return histograms.stats("values")

@@ -1,8 +1,8 @@
 """How far a figure may be from the truth, by chance alone.
 
 Requests close in time share a queue and a batch, so they are not independent. The unit of evidence is
-therefore a block, a tenth of the run: a block bootstrap gives the standard error, and Student's t
-allows for there being so few blocks.
+therefore a block, a tenth of the run: a block bootstrap gives the standard error, which is widened where
+neighbouring blocks are still alike, and Student's t allows for there being so few blocks.
 """
 
 import math
@@ -20,8 +20,10 @@ CONFIDENCE = 0.95
 BLOCKS = 10
 _FEWEST_BLOCKS = 5
 _FEWEST_REQUESTS = 20
-_NEEDED = {"p50": _FEWEST_REQUESTS, "p90": 100, "p99": 1000}
-"""Samples that leave ten beyond the percentile; with fewer, a bootstrap is too sure of itself."""
+_NEEDED = {"p50": _FEWEST_REQUESTS, "p90": 100, "p99": 300}
+"""With fewer samples than these, a bootstrap is too sure of itself."""
+_PIECES = 4
+_MOST_CORRELATION = 0.85
 _RESAMPLES = 200
 _RESOLUTION = 0.003
 """The standard error that buckets 1% wide add to a percentile."""
@@ -45,19 +47,32 @@ def wilson(share: float, count: float, stderr: float, critical: float) -> tuple[
     return max((share + pull / 2 - reach) / (1 + pull), 0), min((share + pull / 2 + reach) / (1 + pull), 1)
 
 
-def _blocks(table: NDArray[Any], weights: Floats) -> Floats:
-    """Sum consecutive rows into at most BLOCKS blocks of about equal weight."""
+def _blocks(table: NDArray[Any], weights: Floats, count: int = BLOCKS) -> Floats:
+    """Sum consecutive rows into at most `count` blocks of about equal weight."""
     rows = np.flatnonzero(weights)
     if not len(rows):
         return np.zeros((0, *table.shape[1:]))
     reached = np.cumsum(weights[rows])
-    block = ((reached - weights[rows] / 2) / reached[-1] * BLOCKS).astype(np.intp)
+    block = ((reached - weights[rows] / 2) / reached[-1] * count).astype(np.intp)
     return np.add.reduceat(table[rows], np.flatnonzero(np.diff(block, prepend=-1)), dtype=np.float64)
 
 
 def _stderr_of_ratio(parts: Floats, wholes: Floats) -> float:
     residuals = parts - wholes * parts.sum() / wholes.sum()
     return float(math.sqrt((residuals**2).sum() * len(parts) / (len(parts) - 1)) / wholes.sum())
+
+
+def _spill(sums: Floats, weights: Floats) -> float:
+    """How much a standard error must grow for correlation that reaches from one block into the next.
+
+    Ten blocks are too few to show it, so it is fitted to shorter ones as an AR(1) process.
+    """
+    parts, wholes = _blocks(np.column_stack((sums, weights)), weights, _PIECES * BLOCKS).T
+    residuals, pieces = parts - wholes * parts.sum() / wholes.sum(), max(len(parts) / BLOCKS, 1)
+    if np.abs(residuals).max() <= 1e-9 * parts.sum():
+        return 1
+    r = min(max((residuals[1:] * residuals[:-1]).sum() / (residuals**2).sum(), 0), _MOST_CORRELATION)
+    return 1 / math.sqrt(1 - 2 * r * (1 - r**pieces) / (pieces * (1 - r**2)))
 
 
 def _entry(low: float, high: float, stderr: float, blocks: int) -> Json:
@@ -79,15 +94,16 @@ def _of_latency(stats: Json, counts: NDArray[Any], sums: Floats) -> Json:
     count = len(blocks)
     if count < _FEWEST_BLOCKS:
         return {}
-    found = {
-        "mean": _around(stats["mean"], _stderr_of_ratio(_blocks(sums, weights), blocks.sum(axis=1)), count)
-    }
+    spill, spread = _spill(sums, weights), _RESOLUTION
+    stderr = _stderr_of_ratio(_blocks(sums, weights), blocks.sum(axis=1))
+    found = {"mean": _around(stats["mean"], stderr * spill, count)}
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     resampled = np.einsum("rb,bk->rk", draws.astype(np.float64), blocks)
     for key, needed in _NEEDED.items():
         if stats["count"] >= needed and stats[key] > 0:
             logs = np.log(quantile(resampled, PERCENTILES[key], first=int(used[0]), smooth=True))
-            spread = math.hypot(logs.std() * math.sqrt(count / (count - 1)), _RESOLUTION)
+            # A tail is never surer than the percentile below it, though few samples can make it look so.
+            spread = max(spread, math.hypot(logs.std() * spill * math.sqrt(count / (count - 1)), _RESOLUTION))
             found[key] = _around(stats[key], spread * stats[key], count)
     return found
 

@@ -6,6 +6,7 @@ from llm_users.metrics.batch import Batch
 from llm_users.metrics.histogram import Floats, Histograms, Ints, Json, stats_of
 
 SIZE = 2000
+_MOST_WAITING = 16
 _COLUMNS = ("lot", "input_tokens", "output_tokens", "ttft_ms", "e2e_ms", "scenario", "stage", "turn")
 
 
@@ -22,18 +23,27 @@ class Sample:
 
     def __init__(self) -> None:
         self._rows = np.empty((0, len(_COLUMNS)))
+        self._waiting: list[Floats] = []
+        self._bar = np.inf
 
     def add(self, batch: Batch, scenarios: Ints, stages: Ints, turns: Ints) -> None:
         lots = _lots(batch)
-        drawn = batch.timed & batch.measured
-        if len(self._rows) == SIZE:
-            drawn &= lots < self._rows[-1, 0]
+        drawn = batch.timed & batch.measured & (lots < self._bar)
         if drawn.any():
             columns = (lots, batch.input, batch.output, batch.ttft, batch.e2e, scenarios, stages, turns)
-            rows = np.concatenate((self._rows, np.column_stack(columns)[drawn]))
-            self._rows = rows[np.argsort(rows[:, 0], kind="stable")[:SIZE]]
+            self._waiting.append(np.column_stack(columns)[drawn])
+            if len(self._waiting) > _MOST_WAITING:
+                self._settle()
+
+    def _settle(self) -> None:
+        if self._waiting:
+            rows = np.concatenate((self._rows, *self._waiting))
+            self._rows, self._waiting = rows[np.argsort(rows[:, 0])[:SIZE]], []
+            if len(self._rows) == SIZE:
+                self._bar = self._rows[-1, 0]
 
     def columns(self, **where: int) -> dict[str, Floats]:
+        self._settle()
         rows = self._rows
         for name, value in where.items():
             rows = rows[rows[:, _COLUMNS.index(name)] == value]

@@ -4,6 +4,7 @@ import math
 
 from llm_users.config import Config
 from llm_users.errors import Exit, InputError
+from llm_users.metrics.growth import GROWING
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.tally import FORMAT
 from llm_users.metrics.wording import load_of, number, percent, plural
@@ -13,6 +14,11 @@ _RUNAWAY = 0.25
 """Latency growth, in seconds a second, that no settling down explains."""
 _MOST_UNFINISHED = 0.1
 _FEW_REQUESTS = 100
+
+
+def _served(queue: Json) -> float:
+    served: float = queue["arrived_per_s"] / (1 + max(queue["growth"], 0))
+    return served
 
 
 class Search:
@@ -79,20 +85,38 @@ class Search:
         return None
 
     def _shortfall(self, stage: Json) -> str | None:
-        requests, queue = stage["requests"], stage["queue"]
+        requests = stage["requests"]
         if not stage["generator"]["trusted"]:
             return "the tester could not keep up"
         if stage["slo"]["reasons"]:
             return ", and ".join(stage["slo"]["reasons"])
-        if self._plan.over == "rate" and queue["growing"]:
-            return (
-                f"the queue kept growing (latency gained {number(round(queue['growth'] * 1000))} ms a second)"
-            )
+        if self._plan.over == "rate" and (overload := self._overload(stage)):
+            return overload
         if not requests["ok"]:
             return "no request was completed; lengthen search.step_duration or load.drain"
         unfinished = (requests["cut_off"] - stage["abandoned"]) / requests["sent"]
         if self._plan.over == "rate" and unfinished > _MOST_UNFINISHED:
             return f"{percent(unfinished)} of requests were still open after load.drain"
+        return None
+
+    def _overload(self, stage: Json) -> str | None:
+        """Random arrivals come a little faster or slower than asked, which must not decide a step.
+
+        While its queue grows, a server shows how many requests a second it can serve. A step is held to
+        that, unless it has itself shown that more is possible.
+        """
+        rate, queue = stage["rate"], stage["queue"]
+        if queue["growing"]:
+            if _served(queue) >= rate:
+                return None
+            return f"the queue kept growing (latency gained {queue['growth'] * 1000:,.0f} ms a second)"
+        full = [
+            s for s in self._steps if s["queue"]["growing"] and s["generator"]["trusted"] and not s["passed"]
+        ]
+        if full and queue["arrived_per_s"]:
+            most = max(_served(step["queue"]) for step in full)
+            if _served(queue) <= most * (1 + GROWING) < rate:
+                return f"the queue would grow, as the server completes only {number(most)} requests/s"
         return None
 
     def observe(self, stage: Json) -> None:
@@ -141,7 +165,7 @@ class Search:
             met = f"the SLO is met at {low}" if passed else "no load was shown to meet the SLO"
             return f"The limit was the tester, not the server: {met}, and at {high} {reason}."
         if limit == "max":
-            return f"The SLO is still met at search.max, {low}, so the capacity is at least that: raise search.max."
+            return f"The SLO is still met at search.max, {low}; raise it to find the limit."
         if limit == "unfinished":
             known = [*([f"met at {low}"] if passed else []), *([f"missed at {high}"] if failed else [])]
             return "The search did not finish" + (f": the SLO is {' and '.join(known)}." if known else ".")

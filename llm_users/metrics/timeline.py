@@ -9,7 +9,17 @@ from numpy.typing import NDArray
 
 from llm_users.metrics.batch import LATENCIES, TOTALS, Batch
 from llm_users.metrics.group import named
-from llm_users.metrics.histogram import BUCKETS, PERCENTILES, Floats, Ints, Json, Samples, ratio, value_at
+from llm_users.metrics.histogram import (
+    BUCKETS,
+    PERCENTILES,
+    Floats,
+    Ints,
+    Json,
+    Mask,
+    add_rows,
+    ratio,
+    value_at,
+)
 from llm_users.metrics.slo import failures
 
 _MERGED = 2
@@ -41,16 +51,25 @@ class Slices:
         self.used = max(self.used, int(time / self.width) + 1)
 
     def rows(self, times: Floats) -> Ints:
-        return np.clip(times / self.width, 0, max(self.used - 1, 0)).astype(np.intp)
+        rows: Ints = np.maximum(np.minimum(times / self.width, self.used - 1), 0).astype(np.intp)
+        return rows
 
 
-def _count_latencies(counts: NDArray[Any], sums: Floats, rows: Ints, samples: Samples) -> None:
-    """Add to tables by row and latency. `rows` has an entry a sample; -1 leaves it out."""
-    keep = np.flatnonzero((samples.series < len(LATENCIES)) & (rows >= 0))
-    cells = rows[keep] * len(LATENCIES) + samples.series[keep]
-    buckets = cells * (BUCKETS // _MERGED) + samples.buckets[keep] // _MERGED
-    np.add.at(counts.reshape(-1), buckets, counts.dtype.type(1))
-    np.add.at(sums.reshape(-1), cells, samples.values[keep])
+class Latencies:
+    """A batch's latencies, made ready once to be added to tables with a row for each slice of time."""
+
+    def __init__(self, batch: Batch) -> None:
+        samples = batch.samples
+        keep = np.flatnonzero(samples.series < len(LATENCIES))
+        self._owners, self._cells = batch.owners[keep], samples.cells[keep] // _MERGED
+        places = self._owners * len(LATENCIES) + samples.series[keep]
+        sums = np.bincount(places, samples.values[keep], len(batch.records) * len(LATENCIES))
+        self._sums = sums.reshape(-1, len(LATENCIES)).astype(np.float64)
+
+    def add_to(self, counts: NDArray[np.uint32], sums: Floats, rows: Ints, which: Mask) -> None:
+        cells = (rows * counts[0].size)[self._owners] + self._cells
+        np.add.at(counts.reshape(-1), cells if which.all() else cells[which[self._owners]], np.uint32(1))
+        add_rows(sums, rows[which], self._sums[which])
 
 
 def quantile(counts: NDArray[Any], share: float, *, first: int = 0, smooth: bool = False) -> Floats:
@@ -79,13 +98,12 @@ class Timeline:
         """Starts less ends, and the same sum of their times: enough for the mean number in flight."""
         self.errors: dict[str, Floats] = {}
 
-    def add(self, batch: Batch, errors: Sequence[tuple[int, str]]) -> None:
+    def add(self, batch: Batch, latencies: Latencies, errors: Sequence[tuple[int, str]]) -> None:
         slices = self.slices
         slices.reach(batch.end.max())
         starts, ends = slices.rows(batch.start), slices.rows(batch.end)
-        rows = np.where(batch.measured, starts, -1)
-        _count_latencies(self.counts, self.sums, rows[batch.owners], batch.samples)
-        np.add.at(self.totals, starts, batch.totals)
+        latencies.add_to(self.counts, self.sums, starts, batch.measured)
+        add_rows(self.totals, starts, batch.totals)
         times, tokens = batch.arrivals
         np.add.at(self.tokens_out, slices.rows(times), tokens)
         np.add.at(self.tokens_in, slices.rows(batch.first), batch.tokens_in)
@@ -108,11 +126,10 @@ class Recent:
         self._second = np.full(self._SECONDS, -1)
         self._counts = np.full((self._SECONDS, len(LATENCIES), BUCKETS // _MERGED), 0, np.uint32)
         self._sums = np.zeros((self._SECONDS, len(LATENCIES)))
-        # One row more, for records that come too late to matter.
-        self._totals = np.zeros((self._SECONDS + 1, len(TOTALS)))
+        self._totals = np.zeros((self._SECONDS, len(TOTALS)))
         self._errors: list[Counter[str]] = [Counter() for _ in range(self._SECONDS)]
 
-    def add(self, batch: Batch, errors: Sequence[tuple[int, str]]) -> None:
+    def add(self, batch: Batch, latencies: Latencies, errors: Sequence[tuple[int, str]]) -> None:
         seconds = np.clip(batch.end, 0, 2**31).astype(np.intp)
         rows = seconds % self._SECONDS
         for second in sorted(set(seconds[seconds > self._second[rows]].tolist())):
@@ -120,14 +137,14 @@ class Recent:
             self._second[row] = second
             self._counts[row] = self._sums[row] = self._totals[row] = 0
             self._errors[row].clear()
-        rows[seconds != self._second[rows]] = -1
-        _count_latencies(self._counts, self._sums, rows[batch.owners], batch.samples)
+        fresh = seconds == self._second[rows]
+        latencies.add_to(self._counts, self._sums, rows, fresh)
         totals = batch.live_totals.copy()
         totals[:, TOTALS.index("input_tokens")] = batch.tokens_in
         totals[:, TOTALS.index("output_tokens")] = batch.tokens_out
-        np.add.at(self._totals, rows, totals)
+        add_rows(self._totals, rows[fresh], totals[fresh])
         for index, name in errors:
-            if rows[index] >= 0:
+            if fresh[index]:
                 self._errors[rows[index]][name] += 1
 
     def figures(self, seconds: float, now: float) -> Json:

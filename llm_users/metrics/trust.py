@@ -30,10 +30,10 @@ def _advice(cpu_max: float | None, processes: int, needed: int) -> str:
         return f"This load needs {more}."
     if cpu_max < _COMFORTABLE_CPU:
         return (
-            f"Its CPU use peaked at {percent(round(cpu_max, 2))}, so it was paused or starved rather than busy: "
+            f"Its CPU use peaked at {cpu_max:.0%}, so it was paused or starved rather than busy: "
             f"give its {plural(processes, 'process')} a quiet machine, or run {more}."
         )
-    return f"Its CPU use peaked at {percent(round(cpu_max, 2))}: this load needs {more}."
+    return f"Its CPU use peaked at {cpu_max:.0%}: this load needs {more}."
 
 
 def trust(group: Group, run: RunInfo) -> Json:
@@ -56,13 +56,15 @@ def trust(group: Group, run: RunInfo) -> Json:
         if moved or touched > _MOST_TOUCHED * sent:
             needed = max(needed, processes + 1)
             faults.append(
-                f"The tester was more than {TOUCHED_MS:g} ms late for {touched:,} of {plural(sent, 'request')} "
-                f"({percent(touched / sent)}){f', {moved}' if moved else ''}. {_advice(cpu_max, processes, needed)}"
+                f"The tester was more than {TOUCHED_MS:g} ms late for {touched:,} of "
+                f"{plural(sent, 'request')} ({percent(touched / sent)}){f', {moved}' if moved else ''}. "
+                + _advice(cpu_max, processes, needed)
             )
     if errors:
         faults.append(
-            f"{plural(errors, 'request')} failed in the tester, not in the server; see the errors named tester_*. "
-            "If it ran out of files or ports, raise `ulimit -n` or spread the load over more processes and hosts."
+            f"{plural(errors, 'request')} failed in the tester, not in the server; see the errors named "
+            "tester_*. If it ran out of files or ports, raise `ulimit -n` or spread the load over more "
+            "processes and hosts."
         )
     lag = group.histograms.quantiles("send_lag_ms", [0.99, 1])
     return {

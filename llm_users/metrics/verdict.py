@@ -64,15 +64,16 @@ def _about_the_run(summary: Json) -> Iterator[str]:
     if missing["workers"] or missing["requests"]:
         lost = f"Lost {plural(len(missing['workers']), 'worker')} ({', '.join(missing['workers'])}). "
         yield (
-            f"{lost if missing['workers'] else ''}The records of up to {plural(missing['requests'], 'request')} "
-            "are missing, so counts and throughput may be too low."
+            f"{lost if missing['workers'] else ''}The records of up to "
+            f"{plural(missing['requests'], 'request')} are missing, so counts and throughput may be too low."
         )
     elif summary["status"] == "incomplete":
-        yield "The run did not end in order: requests that were open or not yet written are missing."
+        yield "The results are incomplete: requests that were still open or not yet written are missing."
     if generator["trusted"] and generator["touched"]:
         yield (
             f"The tester was more than {TOUCHED_MS:g} ms late for {generator['touched']:,} of "
-            f"{plural(requests['sent'], 'request')}: too few to distrust the run, but they may show in p99 and max."
+            f"{plural(requests['sent'], 'request')}: too few to distrust the run, "
+            "but they may show in p99 and max."
         )
     if requests["dropped"]:
         yield (
@@ -80,35 +81,39 @@ def _about_the_run(summary: Json) -> Iterator[str]:
             "They count as failures."
         )
     if cut := requests["cut_off"] - summary["abandoned"]:
+        advice = "; a longer load.drain lets them finish" if summary["status"] == "complete" else ""
         yield (
             f"Cut off {plural(cut, 'request')} still open at the end. The latencies leave them out, "
-            "and they may have been the slowest; a longer load.drain lets them finish."
+            f"and they may have been the slowest{advice}."
         )
     if 0 < requests["ok"] < _FEW_REQUESTS:
-        yield f"Only {plural(requests['ok'], 'request')} succeeded: too few samples for the higher percentiles."
+        yield f"Only {plural(requests['ok'], 'request')} succeeded: too few samples for the high percentiles."
 
 
 def _about_the_replies(summary: Json, totals: Totals) -> Iterator[str]:
     if totals["buffered"] > _BUFFERED * totals["ok"]:
         yield (
-            f"The stream looks buffered in {percent(totals['buffered'] / totals['ok'])} of replies: their tokens "
-            "came all at once, so TTFT reads too high and TPOT and ITL too low. Turn off buffering in any "
-            "proxy on the way (nginx: proxy_buffering off)."
+            f"The stream looks buffered in {percent(totals['buffered'] / totals['ok'])} of replies: their "
+            "tokens came all at once, so TTFT reads too high and TPOT and ITL too low. Turn off buffering in "
+            "any proxy on the way (nginx: proxy_buffering off)."
         )
     if totals["answered"] < _SHORT_REPLIES * totals["asked"]:
+        forcible = summary["target"]["api"] not in ("tgi", "triton-hf")
+        advice = "target.ignore_eos: true forces the length where the server allows it."
         yield (
-            f"Replies were much shorter than asked for ({percent(round(totals['answered'] / totals['asked'], 2))} "
-            "of the tokens), so the load was lighter than configured. target.ignore_eos: true forces the "
-            "length where the server allows it."
+            f"Replies were much shorter than asked for ({totals['answered'] / totals['asked']:.0%} of the "
+            "tokens), so the load was lighter than configured. "
+            + (advice if forcible else "This server cannot force a length: use prompts that draw long ones.")
         )
     if guessed := totals["estimate"] + totals["events"]:
         how = "words" if totals["estimate"] >= totals["events"] else "stream events"
         yield (
-            f"Token counts are estimates for {plural(guessed, 'request')}: the server gave none, so {how} were "
-            "counted. Set `tokenizer` to the model's for exact counts, TPOT and throughput."
+            f"Token counts are estimates for {plural(guessed, 'request')}: the server gave none, so "
+            f"{how} were counted. Set `tokenizer` to the model's for exact counts, TPOT and throughput."
         )
     if totals["too_long"] or totals["shortened"]:
         yield (
-            f"The server's batching mixed up lengths. Left out of the figures: {plural(totals['too_long'], 'probe')} "
-            f"that got more than one token, and {plural(totals['shortened'], 'ordinary request')} that got only one."
+            "The server's batching mixed up lengths. Left out of the figures: "
+            f"{plural(totals['too_long'], 'probe')} that got more than one token, and "
+            f"{plural(totals['shortened'], 'ordinary request')} that got only one."
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llm_users.errors import Exit
 from llm_users.metrics import Tally, exit_status
+from llm_users.metrics.compare import UNDECIDED
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.search import search_status
 from llm_users.metrics.wording import LABELS, number
@@ -61,7 +62,7 @@ class _Page:
             grid.add_row(head, body)
             self._console.print(grid)
         else:
-            self._console.print(Text.assemble(head, body), soft_wrap=True)
+            self._console.print(Text.assemble(head, body), soft_wrap=not self._console.is_terminal)
 
     def table(self, table: tables.Table) -> None:
         from rich.table import Table
@@ -78,17 +79,17 @@ class _Page:
             shown.add_row(*cells[:-1], Text(cells[-1], _CELL_STYLES.get(cells[-1], "")))
         self.line()
         self._console.print(shown)
-        if table.note:
-            self.line(table.note, "dim")
+        for note in table.note.splitlines():
+            self.line(note, "dim")
 
-    def conclude(self, warnings: list[str], status: Exit, verdict: str) -> None:
+    def conclude(self, warnings: list[str], status: Exit, verdict: str, *, sure: bool = True) -> None:
         """Last, where the eye lands when a command ends."""
         self.line()
         for warning in warnings:
             self.line(warning, label="warning: ", label_style="bold yellow")
         if warnings:
             self.line()
-        word, colour = _VERDICTS[status]
+        word, colour = _VERDICTS[status] if sure or status else ("UNDECIDED", "yellow")
         self.line(verdict, "bold", f"{word}: ", f"bold {colour}")
 
     def path(self, label: str, path: Path) -> None:
@@ -116,4 +117,5 @@ def print_comparison(comparison: Json) -> None:
     for side in ("base", "new"):
         page.line(", ".join(comparison[side]), label=f"{side:<6}")
     page.table(tables.comparison(comparison))
-    page.conclude(comparison["warnings"], Exit(comparison["exit_status"]), comparison["verdict"])
+    status, sure = Exit(comparison["exit_status"]), comparison["result"] != UNDECIDED
+    page.conclude(comparison["warnings"], status, comparison["verdict"], sure=sure)

@@ -82,7 +82,7 @@ def _checked(record: Record) -> Record:
 
 
 def read_records(path: str | Path, torn: list[int] | None = None) -> Iterator[list[Record]]:
-    """Batches from requests.jsonl or its folder. A torn last line is skipped, and its number put in `torn`."""
+    """Batches from requests.jsonl or its folder. The number of a torn last line goes into `torn`."""
     path = Path(path) / REQUESTS if Path(path).is_dir() else Path(path)
     batch: list[Record] = []
     broken: tuple[int, Exception] | None = None
@@ -125,8 +125,8 @@ def read_json(path: Path) -> Json | None:
         raise InputError(f"{path} is damaged: {one_line(str(error))}. Restore it, or delete it.") from None
     if content.get("format", FORMAT) != FORMAT:
         raise InputError(
-            f"{path} is in format {one_line(str(content['format']), 20)}, and this version of llm-users reads "
-            f"format {FORMAT}. It was written by a newer version: upgrade llm-users."
+            f"{path} is in format {one_line(str(content['format']), 20)}, and this version of llm-users "
+            f"reads format {FORMAT}. It was written by a newer version: upgrade llm-users."
         )
     return content
 

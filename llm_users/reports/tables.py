@@ -27,7 +27,7 @@ def heading(summary: Json) -> str:
     )
 
 
-def _cell(group: Json, metric: str, stat: str) -> str:
+def statistic(group: Json, metric: str, stat: str) -> str:
     stats = group["metrics"].get(metric)
     mark = "*" if stat in group["few_samples"].get(metric, ()) else ""
     return number(stats[stat]) + mark if stats else "-"
@@ -41,7 +41,7 @@ def latencies(summary: Json) -> Table:
     rows = [
         [
             LABELS[name] + (", ms" if "ms" in name.split("_") else ""),
-            *(_cell(summary, name, s) for s in _STATS),
+            *(statistic(summary, name, s) for s in _STATS),
         ]
         for name in (*names, "input_tokens", "output_tokens")
     ]
@@ -68,7 +68,7 @@ def _breakdown(title: str, groups: Iterable[tuple[str, Json]], summary: Json) ->
             name,
             number(group["requests"]["sent"]),
             percent(group["error_rate"]),
-            *(_cell(group, *column) for column in columns),
+            *(statistic(group, *column) for column in columns),
             number(group["throughput"]["output_tokens_per_s"]),
             *([percent(group["slo"]["attainment"])] if bounded else []),
         ]
@@ -99,7 +99,7 @@ def steps(search: Json, summary: Json) -> Table:
     ordered = sorted(search["steps"], key=lambda step: step["value"])
     table = _breakdown("step", [(_stage_name(step), step) for step in ordered], summary)
     for row, step in zip(table.rows, ordered, strict=True):
-        growing = step["rate"] and step["queue"]["growing"] and not step["slo"]["reasons"]
+        growing = (step["reason"] or "").startswith("the queue")
         fault = "tester" if not step["generator"]["trusted"] else "queue" if growing else "fail"
         row.append("pass" if step["passed"] else fault)
     return table._replace(header=[*table.header, ""], prose=(0, len(table.header)))
@@ -115,7 +115,7 @@ def errors(summary: Json) -> Table:
 
 def _requests(summary: Json) -> str:
     counts = summary["requests"]
-    line = f"{counts['sent']:,} sent = {counts['ok']:,} ok + {counts['failed']:,} failed + {counts['cut_off']:,} cut off"
+    line = "{sent:,} sent = {ok:,} ok + {failed:,} failed + {cut_off:,} cut off".format(**counts)
     others = {
         "abandoned on purpose": summary["abandoned"],
         "dropped": counts["dropped"],
@@ -204,7 +204,7 @@ def tables(summary: Json, search: Json | None) -> list[Table]:
         )
     ]
     for index in marked[:1]:
-        found[index] = found[index]._replace(note=f"{found[index].note} {FEW_SAMPLES}".strip())
+        found[index] = found[index]._replace(note=f"{found[index].note}\n{FEW_SAMPLES}".strip())
     return found
 
 

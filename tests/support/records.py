@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,11 @@ def config_with(settings=None) -> Config:
     return load_config(None, {"target.url": "http://localhost:8080", **(settings or {})})
 
 
+@cache
+def _packed_gap(ms):
+    return pack_gaps([0, ms / 1000])
+
+
 def record(at=0.0, ttft_ms=100.0, tpot_ms=20.0, output_tokens=10, **fields) -> Record:
     """A success that starts `at` seconds into the run, with evenly spaced tokens; `fields` override."""
     values = {"status": "ok", "input_tokens": 50, "requested_tokens": output_tokens, "counted_by": "server"}
@@ -29,7 +35,7 @@ def record(at=0.0, ttft_ms=100.0, tpot_ms=20.0, output_tokens=10, **fields) -> R
     if ttft_ms is not None:
         values["e2e_ms"] = round(ttft_ms + (tpot_ms * (output_tokens - 1) if tpot_ms else 0), 3)
     if tpot_ms:
-        values["gaps"] = pack_gaps(np.arange(output_tokens) * (tpot_ms / 1000))
+        values["gaps"] = _packed_gap(round(tpot_ms, 2)) * (output_tokens - 1)
     values |= {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "output_tokens": output_tokens}
     values["measured_tokens"] = output_tokens or 0
     return Record(**{"start": round(START + at, 6), "elapsed": at, **values, **fields})

@@ -1,0 +1,311 @@
+import json
+import random
+import tracemalloc
+
+import pytest
+
+from llm_users.errors import Exit
+from llm_users.metrics import Tally, exit_status
+from llm_users.metrics.tally import MOST_NAMES, MOST_TURNS, OTHER
+from llm_users.record import pack_gaps
+from llm_users.run_info import Window, WorkerInfo
+from tests.support.records import START, failure, record, run_of, synthetic_run
+
+
+def summarise(records, settings=None, **info):
+    tally = run_of(records, settings, **info).tally()
+    summary = tally.summary()
+    json.dumps([summary, tally.charts(), tally.recent(10)], allow_nan=False)
+    return summary
+
+
+def warned(summary, words):
+    return any(words in warning for warning in summary["warnings"])
+
+
+def test_every_request_is_accounted_for():
+    summary = summarise(
+        [
+            record(1.9, warmup=True, ttft_ms=9, measured_tokens=4),
+            failure(1, warmup=True),
+            failure(1, "dropped", status="dropped", warmup=True),
+            record(2, retried=True),
+            record(3, ttft_ms=300),
+            record(4, status="failed", error="stream_cut", message="it broke"),
+            record(5, status="cut_off", error="abandoned", output_tokens=6),
+            failure(6, "dropped", None, status="dropped"),
+        ],
+        {"cost_per_hour": 3.6},
+        warmup=2,
+    )
+    assert summary["requests"] == {"sent": 4, "ok": 2, "failed": 1, "cut_off": 1, "warmup": 2, "dropped": 1}
+    assert summary["errors"] == {
+        "dropped": {"count": 1, "example": None},
+        "stream_cut": {"count": 1, "example": "it broke"},
+    }
+    assert (summary["error_rate"], summary["abandoned"], summary["retried"]) == (0.5, 1, 1)
+    assert summary["metrics"]["ttft_ms"] == {
+        "count": 2, "mean": 200, "min": 100, "p50": 200, "p90": 280, "p95": 290, "p99": 298, "max": 300,
+    }  # fmt: skip
+    assert summary["metrics"]["itl_ms"]["count"] == 18
+    assert summary["throughput"] == {
+        "requests_per_s": 0.2,
+        "input_tokens_per_s": 15,
+        "output_tokens_per_s": 3,
+    }
+    assert summary["cost"]["per_million_output_tokens"] == pytest.approx(1000 / 3)
+    assert summary["cost"]["per_million_tokens"] == pytest.approx(1000 / 18)
+    assert exit_status(summary) == Exit.FELL_SHORT
+
+
+@pytest.mark.parametrize(
+    ("records", "verdict"),
+    [
+        ([], "No request was measured."),
+        ([record(warmup=True)], "No request was measured."),
+        ([failure(), failure(1)], "No request succeeded: 2 failed (most often http_500)."),
+        ([record(status="cut_off")], "No request succeeded: 1 cut off."),
+    ],
+)
+@pytest.mark.parametrize("duration", [None, 10])
+def test_a_run_with_no_success_has_null_figures_and_does_not_pass(records, verdict, duration):
+    summary = summarise(records, {"slo.max_error_rate": 1}, duration=duration)
+    assert [summary["metrics"][name] for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms")] == [None] * 4
+    assert (summary["verdict"], exit_status(summary)) == (verdict, Exit.FELL_SHORT)
+
+
+def test_single_token_answers_have_no_tpot_and_miss_no_bound_on_it():
+    summary = summarise([record(at, output_tokens=1) for at in range(3)], {"slo.tpot_ms": 1})
+    assert summary["metrics"]["tpot_ms"] is summary["metrics"]["itl_ms"] is None
+    assert exit_status(summary) == Exit.OK
+
+
+def test_uncounted_tokens_are_null_and_not_zero():
+    summary = summarise([record(input_tokens=None, output_tokens=None)], {"cost_per_hour": 1})
+    assert summary["throughput"] == {
+        "requests_per_s": 0.1,
+        "input_tokens_per_s": None,
+        "output_tokens_per_s": None,
+    }
+    assert summary["cost"]["per_million_tokens"] is None
+
+
+def test_the_measured_time_ends_with_the_last_reply_when_open_ended_or_killed():
+    records = [record(0), record(1.72)]
+    assert summarise(records, duration=None)["duration_s"] == 2
+    assert summarise(records, duration=60, status="incomplete")["duration_s"] == 2
+    assert summarise(records, duration=1.8, status="incomplete")["duration_s"] == 1.8
+    assert summarise(records, duration=60)["duration_s"] == 60
+
+
+@pytest.mark.parametrize(
+    ("other", "attainment"),
+    [
+        (record(ttft_ms=200), 1),
+        (record(ttft_ms=201), 0.5),
+        (record(tpot_ms=51), 0.5),
+        (record(output_tokens=500), 0.5),
+        (failure(), 0.5),
+        (failure(status="dropped"), 0.5),
+        (failure(error="tester_out_of_files"), 1),
+        (record(status="cut_off"), 1),
+        (record(status="cut_off", ttft_ms=201), 0.5),
+        (failure(status="cut_off", e2e_ms=150), 1),
+        (failure(status="cut_off", e2e_ms=250), 0.5),
+        (record(status="cut_off", output_tokens=1, requested_tokens=10, e2e_ms=1000), 0.5),
+    ],
+)
+def test_attainment(other, attainment):
+    slo = {"ttft_ms": 200, "tpot_ms": 50, "e2e_ms": 5000, "max_error_rate": 1}
+    found = summarise([record(), other], {"slo": slo})["slo"]
+    assert (found["attainment"], found["met"]) == (attainment, attainment == 1)
+
+
+@pytest.mark.parametrize(("failed", "status"), [(5, Exit.OK), (6, Exit.FELL_SHORT)])
+def test_without_bounds_only_the_error_rate_decides(failed, status):
+    records = [failure()] * failed + [record()] * (100 - failed)
+    assert exit_status(summarise(records, {"slo.max_error_rate": 0.05})) == status
+
+
+def test_a_scenario_answers_to_its_own_slo():
+    scenarios = [{"name": "chat"}, {"name": "batch", "slo": {"ttft_ms": 5000, "attainment": 0.5}}]
+    settings = {"slo.ttft_ms": 200, "workload.scenarios": scenarios}
+    records = [record(scenario="chat")] * 9 + [record(scenario="batch", ttft_ms=t) for t in (4000, 6000)]
+    summary = summarise(records, settings)
+    assert summary["slo"]["met"] and summary["slo"]["goodput_per_s"] == 1
+    assert summary["scenarios"]["batch"]["slo"]["attainment"] == 0.5
+    summary = summarise([*records, records[-1]], settings)
+    assert [summary["scenarios"][name]["slo"]["met"] for name in ("chat", "batch")] == [True, False]
+    assert "33.3% of batch requests met the SLO" in summary["verdict"]
+
+
+def test_a_stage_has_the_requests_that_began_in_it_and_the_tokens_that_arrived_in_it():
+    stages = [Window(start=START, end=START + 5, users=1), Window(start=START + 5, end=START + 10, users=2)]
+    stalled = record(3, output_tokens=8, gaps=pack_gaps([0, 0.7, 2.5, 9]), e2e_ms=9100, stage=0)
+    records = [record(4.81, stage=0), stalled, record(6, ttft_ms=500, stage=1)]
+    first, second = summarise(records, stages=stages)["stages"]
+    assert (first["requests"]["sent"], first["metrics"]["itl_ms"]["max"]) == (2, 6500)
+    assert (second["load"], second["metrics"]["ttft_ms"]["p50"]) == ("2 users", 500)
+    for stage, window, tokens in zip((first, second), stages, (9, 17), strict=True):
+        assert sum(each.tokens_between(window.start, window.end) for each in records) == tokens
+        assert stage["throughput"]["output_tokens_per_s"] == tokens / 5
+
+
+def test_turns_and_cached_tokens():
+    summary = summarise([record(cached_tokens=0), record(turn=2, cached_tokens=40, ttft_ms=30)])
+    assert [(t["turn"], t["metrics"]["ttft_ms"]["p50"]) for t in summary["turns"]] == [(1, 100), (2, 30)]
+    assert summary["tokens"]["cached_share"] == 0.4
+    plain = summarise([record()])
+    assert (plain["turns"], plain["tokens"]["cached_share"]) == ([], None)
+
+
+def test_probes_give_estimates_and_stay_out_of_the_other_figures():
+    def whole(tokens, asked, **fields):
+        e2e = 100 + 20 * (tokens - 1)
+        return record(ttft_ms=None, output_tokens=tokens, requested_tokens=asked, e2e_ms=e2e, **fields)
+
+    records = [whole(1, 1, probe=True)] * 3 + [
+        whole(51, 51),
+        whole(11, 11),
+        whole(51, 1, probe=True),
+        whole(1, 51),
+    ]
+    summary = summarise(records, {"target.api": "triton-hf", "target.ttft_probe": 0.1})
+    metrics = summary["metrics"]
+    assert (summary["requests"]["ok"], metrics["e2e_ms"]["count"], metrics["ttft_ms"]) == (7, 2, None)
+    assert (metrics["ttft_est_ms"]["max"], metrics["tpot_est_ms"]["min"], metrics["tpot_est_ms"]["max"]) == (
+        100,
+        20,
+        20,
+    )
+    assert metrics["ms_per_output_token"]["max"] == pytest.approx(300 / 11)
+    assert summary["probes"] == {"sent": 4, "too_long": 1, "shortened": 1}
+    assert warned(summary, "1 probe that got more than one token")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"buffered": True}, "looks buffered"),
+        ({"requested_tokens": 100}, "much shorter"),
+        ({"counted_by": "events"}, "stream events were counted"),
+        ({"counted_by": "estimate"}, "words were counted"),
+        ({"status": "cut_off"}, "load.drain"),
+        ({"status": "dropped"}, "max_in_flight"),
+        ({"touched": True}, "late for 15 of 315"),
+    ],
+)
+def test_warnings(fields, words):
+    healthy = [record()] * 300
+    assert summarise(healthy)["warnings"] == []
+    assert warned(summarise(healthy + [record(**fields)] * (15 if "touched" in fields else 30)), words)
+
+
+def test_a_p99_of_too_few_samples_is_marked():
+    assert summarise([record()] * 299)["few_samples"]["ttft_ms"] == ["p99"]
+    assert summarise([record()] * 300)["few_samples"] == {}
+    assert warned(summarise([record()] * 5), "too few samples")
+
+
+def test_a_lost_worker_is_named():
+    workers = {"a": WorkerInfo(), "b": WorkerInfo(lost=True, missing=7)}
+    summary = summarise([record()], status="incomplete", workers=workers)
+    assert summary["missing"] == {"workers": ["b"], "requests": 7}
+    assert warned(summary, "Lost 1 worker (b)") and "incomplete" in summary["verdict"]
+
+
+@pytest.mark.parametrize(("touched", "sent", "trusted"), [(19, 19, True), (20, 200, True), (20, 199, False)])
+def test_the_trust_rule_counts_touched_requests(touched, sent, trusted):
+    records = [record(touched=True, late_ms=6)] * touched + [record()] * (sent - touched)
+    assert summarise(records)["generator"]["trusted"] is trusted
+
+
+@pytest.mark.parametrize(("ttft", "late", "trusted"), [(100, 30, False), (1000, 30, True), (20, 4.9, True)])
+def test_a_few_touched_requests_that_could_move_a_median(ttft, late, trusted):
+    records = [record(ttft_ms=ttft / 10)] * 190 + [record(ttft_ms=ttft * 10)] * 190
+    records += [record(ttft_ms=ttft, touched=True, late_ms=late)] * 20
+    assert summarise(records)["generator"]["trusted"] is trusted
+
+
+def test_an_untrusted_run_says_how_many_processes_it_needs_and_wins_over_a_miss():
+    busy = {name: WorkerInfo(cpu_mean=0.99, cpu_max=1) for name in "ab"}
+    summary = summarise([record(touched=True, late_ms=50)] * 30 + [failure()], workers=busy)
+    assert exit_status(summary) == Exit.UNTRUSTED
+    assert "at least 5 processes" in summary["generator"]["message"]
+
+
+def test_the_testers_own_errors_are_not_the_servers():
+    summary = summarise([record(), failure(error="tester_out_of_ports")])
+    assert (summary["requests"]["failed"], summary["error_rate"]) == (1, 0)
+    assert exit_status(summary) == Exit.UNTRUSTED
+
+
+def test_the_order_and_batching_of_records_change_nothing():
+    run = synthetic_run(rates=(3, 9), duration=40, failures=0.05, scenarios=("a", "b"), turns=2)
+    tally, shuffled = Tally(run.config, run.info), random.Random(1).sample(run.records, len(run.records))
+    for first in range(0, len(shuffled), 7):
+        tally.add(shuffled[first : first + 7])
+    tally.add([])
+    assert tally.summary() == run.summary()
+
+
+def test_the_timeline_adds_up():
+    run = synthetic_run(rate=2, duration=600, failures=0.1)
+    summary, timeline = run.summary(), run.tally().charts()["timeline"]
+    step, good = timeline["step_s"], [each for each in run.records if each.status == "ok"]
+    assert step == 4 and len(timeline["t"]) <= 256
+    assert sum(timeline["sent_per_s"]) * step == len(run.records)
+    assert sum(timeline["errors"]["http_429"]) == summary["requests"]["failed"]
+    assert sum(timeline["in_flight"]) * step == pytest.approx(
+        sum(r.e2e_ms for r in run.records) / 1000, rel=1e-3
+    )
+    arrived = sum(each.tokens_between(START + 40, START + 44) for each in good)
+    assert timeline["output_tokens_per_s"][10] * step == pytest.approx(arrived)
+
+
+def test_recent_figures_forget_the_past():
+    old = [record(at, ttft_ms=900) for at in (2, 31, 80)]
+    new = [record(95.1, warmup=True), record(96), failure(97, "http_429")]
+    for records in (old + new, new + old):
+        run = run_of([], duration=None)
+        tally = Tally(run.config, run.info, clock=lambda: START + 100)
+        for each in records:
+            tally.add([each])
+        recent = tally.recent(10)
+        assert (recent["ok"], recent["errors"], recent["output_tokens_per_s"]) == (2, {"http_429": 1}, 2)
+        assert recent["ttft_ms"]["p99"] == pytest.approx(100, rel=0.01)
+
+
+def test_intervals_hold_the_truth_though_requests_are_correlated():
+    found = [synthetic_run(seed=seed, rate=5, output_tokens=3).summary()["intervals"] for seed in range(40)]
+    assert sum(each["tpot_ms.p50"]["low"] < 20 < each["tpot_ms.p50"]["high"] for each in found) >= 34
+    assert all(each["tpot_ms.p50"]["high"] < 1.2 * each["tpot_ms.p50"]["low"] for each in found)
+    assert "tpot_ms.p99" not in synthetic_run(rate=2).summary()["intervals"]
+
+
+def test_names_from_users_code_are_bounded():
+    records = [failure(error=f"e{n}", scenario=f"user {n}", turn=n + 1) for n in range(150)]
+    summary = summarise(records)
+    assert len(summary["scenarios"]) == len(summary["errors"]) == MOST_NAMES + 1
+    assert summary["scenarios"][OTHER]["requests"]["sent"] == summary["errors"][OTHER]["count"] == 50
+    assert len(summary["turns"]) == MOST_TURNS
+
+
+def test_memory_does_not_grow_with_requests_or_hours():
+    run = run_of([], duration=None, stages=[Window(start=START, rate=1)])
+    tally, batch = (
+        Tally(run.config, run.info),
+        [record(n / 10, output_tokens=3, stage=0) for n in range(1000)],
+    )
+    held = []
+    tracemalloc.start()
+    try:
+        for _ in range(40):
+            for each in batch:
+                each.start += 600
+            tally.add(batch)
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert tally.counts["ok"] == 40_000
+    assert max(held[20:]) < max(held[:10]) + 50_000

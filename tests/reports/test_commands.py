@@ -1,0 +1,154 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from llm_users.cli import main
+from llm_users.metrics.search import Search
+from llm_users.reports.console import print_summary, progress_line
+from tests.support.records import START, failure, record, run_of, synthetic_run
+
+HOSTILE = "=1+1 <b>x</b> [bold]a[/bold] [a](http://localhost) | `c` \x1b[2J :smile: \ufffe\n# 你好"
+
+
+@pytest.fixture(autouse=True)
+def _plain_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    runs = {"base": {}, "again": {"seed": 1}, "slow": {"slowdown": 1.3}, "short": {"duration": 1}}
+    return {name: str(synthetic_run(drift=0, **options).write(root / name)) for name, options in runs.items()}
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    records = [record(scenario=HOSTILE), record(1), failure(2, message=HOSTILE)]
+    return str(run_of(records, {"target.model": "[/b]<i>"}).write(tmp_path / "run"))
+
+
+def test_report_rebuilds_after_a_kill(tmp_path, capsys):
+    run = synthetic_run(duration=5)
+    folder = run.write(tmp_path, finish=False)
+    assert main(["report", str(folder)]) == 0
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["status"], summary["metrics"]) == ("incomplete", run.summary()["metrics"])
+    assert f"Report: {folder / 'report.html'}" in capsys.readouterr().out
+
+
+def test_report_keeps_and_shows_a_search(tmp_path, capsys):
+    run = synthetic_run({"search": {"min": 4, "max": 8}, "slo.tpot_ms": 30}, rates=(4, 8), duration=10)
+    search, tally = Search(run.config), run.tally()
+    for index in range(2):
+        search.observe(tally.stage(index))
+    folder = run.write(tmp_path, search=search.result())
+    assert main(["report", str(folder)]) == 0
+    assert json.loads((folder / "search.json").read_text()) == search.result()
+    assert "met at 4 requests/s and missed at 8 requests/s" in capsys.readouterr().out
+
+
+def test_text_stays_text_in_the_terminal(hostile, capsys):
+    main(["report", hostile])
+    shown = capsys.readouterr().out
+    assert "\x1b" not in shown
+    assert all(part in shown for part in ("[bold]a[/bold]", "[/b]<i>", ":smile:", r"\x1b[2J"))
+
+
+def test_text_stays_text_in_markdown(hostile, capsys):
+    main(["report", hostile, "--markdown"])
+    page = MarkdownIt("commonmark").enable("table").render(capsys.readouterr().out)
+    assert "&lt;b&gt;x&lt;/b&gt; [bold]a[/bold] [a](http://localhost) | `c`" in page
+    assert not any(tag in page for tag in ("<b>", "<i>", "<a ", "<code>", "<h1>"))
+
+
+def test_csv_has_numbers_blanks_and_no_formula(hostile, tmp_path):
+    main(["report", hostile, "--csv", str(tmp_path / "out.csv")])
+    run, scenario, _ = csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text(encoding="utf-8")))
+    assert (run["sent"], run["ttft_ms_p50"], run["cached_tokens_mean"]) == ("3", "100.0", "")
+    assert scenario["name"].startswith("'=1+1")
+
+
+def test_a_terminal_without_unicode_and_no_locust(hostile):
+    code = "import sys; from llm_users.cli import main; sys.stdout.reconfigure(encoding='ascii')\n"
+    code += "assert main(sys.argv[1:]) == 0 and 'locust' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code, "report", hostile], capture_output=True, text=True)
+    assert done.returncode == 0 and r"\u4f60" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_the_summary_fits_80_columns_with_the_failures_beside_the_latencies(streams, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    names = ("a scenario with a really quite long name", "chat")
+    run = synthetic_run(
+        {"slo.e2e_ms": 900}, rates=(1, 3), failures=0.1, scenarios=names, slowdown=300, streams=streams
+    )
+    summary = run.summary()
+    print_summary(summary, None)
+    from rich.text import Text
+
+    shown = Text.from_ansi(capsys.readouterr().out).plain
+    assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
+    assert f"{summary['metrics']['e2e_ms']['max']:,.0f}" in shown
+    assert f"Of successful requests only; {summary['error_rate']:.1%} failed." in shown
+    assert "FAILED: The server fell short" in shown
+
+
+def test_the_progress_line():
+    tally = run_of([record(60), failure(61)], duration=None).tally(clock=lambda: START + 65)
+    assert progress_line(tally, 3) == "1:05  3 open  1 ok  1 failed  TTFT 100 ms  TPOT 20 ms  1 tok/s"
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("base again", 0),
+        ("base slow", 1),
+        ("base slow --tolerance 50%", 0),
+        ("base --tolerance 0.5 slow", 0),
+        ("base slow --tolerance 10", 1),
+        ("--base base again --new slow", 1),
+        ("base short", 0),
+        ("base short --strict", 1),
+        ("base", 2),
+        ("base nowhere", 2),
+        ("--base base base --new slow", 2),
+        ("base slow --junit - --json -", 2),
+    ],
+)
+def test_compare_statuses(folders, words, status):
+    assert main(["compare", *(folders.get(word, word) for word in words.split())]) == status
+
+
+@pytest.mark.parametrize(
+    ("new", "flags"), [("slow", []), ("again", []), ("short", []), ("short", ["--strict"])]
+)
+def test_compare_writes_every_format_and_junit_agrees_with_the_status(folders, tmp_path, new, flags):
+    formats = [
+        word for name in ("markdown", "junit", "html", "json") for word in (f"--{name}", str(tmp_path / name))
+    ]
+    status = main(["compare", folders["base"], folders[new], *flags, *formats])
+    suite = ElementTree.parse(tmp_path / "junit").getroot()[0]
+    assert int(suite.get("failures")) == len(suite.findall("*/failure"))
+    assert bool(suite.findall("*/failure")) == bool(status)
+    verdict = json.loads((tmp_path / "json").read_text())["verdict"]
+    assert all(verdict in (tmp_path / name).read_text(encoding="utf-8") for name in ("markdown", "html"))
+
+
+def test_a_baseline_may_be_just_its_summary(folders, tmp_path):
+    (tmp_path / "summary.json").write_text(json.dumps(synthetic_run(drift=0).summary()))
+    assert main(["compare", str(tmp_path), folders["slow"]]) == 1
+
+
+def test_text_stays_text_in_junit(folders, tmp_path, capsys):
+    odd = run_of([record()], status="interrupted").write(tmp_path / "<a>&\x01\ufffe")
+    main(["compare", folders["base"], str(odd), "--junit"])
+    assert "<a>&" in ElementTree.fromstring(capsys.readouterr().out)[0].find("system-out").text

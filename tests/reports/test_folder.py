@@ -1,0 +1,161 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from llm_users.config import load_config
+from llm_users.errors import InputError
+from llm_users.reports.folder import ResultsFolder, decode_records, encode_records, load, write_whole
+from llm_users.reports.stored import read_server_samples
+from tests.support.records import config_with, failure, record, synthetic_run
+
+
+@pytest.fixture(scope="module")
+def run():
+    return synthetic_run(rates=(4, 8), duration=10, failures=0.05, scenarios=("chat", "résumé"))
+
+
+@pytest.fixture(scope="module")
+def written(run, tmp_path_factory):
+    return run.write(tmp_path_factory.mktemp("written"))
+
+
+@pytest.fixture
+def folder(written, tmp_path):
+    return shutil.copytree(written, tmp_path / "run")
+
+
+def rewrite(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+def test_nothing_is_overwritten(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out-3").write_text("a file")
+    names = [ResultsFolder.create(tmp_path / "out", config_with()).path.name for _ in range(3)]
+    assert names == ["out", "out-2", "out-4"]
+
+
+def test_a_place_that_cannot_be_written_is_bad_input(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot write results"):
+        ResultsFolder.create(tmp_path / "file" / "out", config_with())
+
+
+def test_records_round_trip_without_their_text():
+    tricky = failure(message='a,"text":""} b')
+    lines = encode_records([record(text="the reply"), tricky])
+    assert all("text" not in json.loads(line) for line in lines.splitlines())
+    assert decode_records(lines) == [record(), tricky]
+
+
+def test_the_folder_gives_the_same_summary_again(run, folder):
+    names = {"config.yaml", "run.json", "requests.jsonl", "summary.json", "report.html"}
+    assert {path.name for path in folder.iterdir()} == names
+    assert load_config(folder / "config.yaml") == run.config
+    assert load(folder).summary() == json.loads((folder / "summary.json").read_text()) == run.summary()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"),
+        lambda data: data.decode().encode("utf-16"),
+        lambda data: data.rstrip(),
+        lambda data: data.replace(b'{"status"', b'{"added_later":1,"status"'),
+    ],
+)
+def test_records_as_other_programs_save_them(run, folder, change):
+    rewrite(folder / "requests.jsonl", change)
+    assert load(folder).summary() == run.summary()
+
+
+@pytest.mark.parametrize("tail", [b"{", b'{"status":"ok","scenario":"r\xc3', b"\0" * 4096])
+def test_a_torn_last_line_is_left_out_and_said(run, folder, tail):
+    rewrite(folder / "requests.jsonl", lambda data: data + tail)
+    summary = load(folder).summary()
+    assert (summary["status"], summary["requests"]) == ("incomplete", run.summary()["requests"])
+    assert any(f"line {len(run.records) + 1}, is torn" in warning for warning in summary["warnings"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"status":"o',
+        b'{"status":"fine","start":1}',
+        b'{"status":"ok","start":1,"gaps":"AA=="}',
+        b"[]",
+        b'{"status":"ok","start":"nan"}',
+    ],
+)
+def test_a_bad_line_within_is_refused_by_number(folder, line):
+    rewrite(folder / "requests.jsonl", lambda data: data.replace(b"\n", b"\n" + line + b"\n", 1))
+    with pytest.raises(InputError, match=r"requests\.jsonl, line 2 "):
+        load(folder)
+
+
+@pytest.mark.parametrize("lose", ["all", "stages"])
+def test_what_run_json_does_not_say_is_worked_out(run, folder, lose):
+    path = folder / "run.json"
+    stale = json.loads(path.read_text()) | {"stages": [], "status": "incomplete"}
+    path.write_text(json.dumps(stale)) if lose == "stages" else path.unlink()
+    summary, whole = load(folder).summary(), run.summary()
+    assert summary["status"] == "incomplete"
+    assert summary["throughput"] == pytest.approx(whole["throughput"], rel=0.02)
+    assert [stage["metrics"] for stage in summary["stages"]] == [
+        stage["metrics"] for stage in whole["stages"]
+    ]
+
+
+def test_a_newer_format_is_refused(folder):
+    (folder / "run.json").write_text('{"format": 2, "start": "otherwise"}')
+    with pytest.raises(InputError, match=r"format 2.*upgrade"):
+        load(folder)
+
+
+def test_the_parent_folder_gets_a_hint(folder):
+    with pytest.raises(InputError, match=f"such as {folder}"):
+        load(folder.parent)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "summary.json").write_text("old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        write_whole(tmp_path / "summary.json", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+FULL_DISK = """
+import resource, sys
+from llm_users.reports.folder import ResultsFolder, encode_records
+from tests.support.records import record, run_of
+
+run = run_of([record(at / 100) for at in range(300)])
+folder = ResultsFolder.create(sys.argv[1], run.config)
+_, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+for first, limit in ((0, most), (100, 80_000), (200, most)):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
+    folder.append(encode_records(run.records[first : first + 100]))
+assert folder.problem and folder.finish(run.tally())["requests"]["ok"] == 300
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on a file's size")
+def test_a_disk_that_is_full_for_a_while_costs_only_those_records(tmp_path, pytestconfig):
+    subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], check=True, cwd=pytestconfig.rootpath)
+    summary = load(tmp_path).summary()
+    assert (summary["status"], summary["requests"]["ok"]) == ("incomplete", 200)
+    assert "lacks 100 records" in summary["warnings"][0]
+
+
+def test_server_samples_are_thinned_evenly(tmp_path):
+    folder = ResultsFolder.create(tmp_path, config_with())
+    for second in range(10_000):
+        folder.append_server({"time": second, "queue": 1, "cache": None})
+    assert [sample["time"] for sample in read_server_samples(tmp_path)] == list(range(0, 10_000, 4))
