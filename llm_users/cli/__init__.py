@@ -1,6 +1,7 @@
 """The `llm-users` command. Each subcommand is a module with `main(argv) -> int`, imported when called."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module
@@ -45,6 +46,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"llm-users {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
     command = parser.parse_args(argv[:1] or ["--help"]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = import_module(f"{__name__}.{command}").main(argv[1:])
         sys.stdout.flush()

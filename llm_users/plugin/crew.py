@@ -99,7 +99,7 @@ class Crew:
     def _name(self, worker: str) -> str:
         if not isinstance(self._runner, MasterRunner):
             return LOCAL
-        index = self._runner.get_worker_index(worker)  # type: ignore[no-untyped-call]
+        index = self._runner.get_worker_index(worker)
         return f"{worker.rpartition('_')[0]}#{index}"
 
     def assemble(self, order: Callable[[str, int], Prepare]) -> None:

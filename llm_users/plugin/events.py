@@ -2,10 +2,10 @@
 
 from locust.event import EventHook
 
-record = EventHook()  # type: ignore[no-untyped-call]
+record = EventHook()
 """Fired once for each request, with `record`, a `llm_users.Record` that holds the reply's text."""
 
-token = EventHook()  # type: ignore[no-untyped-call]
+token = EventHook()
 """Fired for each token event, with `request`, `text` and `elapsed_ms` since the request's start.
 
 It runs inside the event loop, so a listener must not block. With no listener it costs nothing.

@@ -70,8 +70,8 @@ class _Form:
                     self._offer(path.as_posix(), replace(given, file=str(path)))
 
         views = environment.web_ui.app.view_functions
-        self._locust_swarm: Callable[[], Response] = views["locust.swarm"]
-        views["locust.swarm"] = self._web.auth_required_if_enabled(self._swarm)  # type: ignore[no-untyped-call]
+        self._locust_swarm: Callable[[], Any] = views["locust.swarm"]
+        views["locust.swarm"] = self._web.auth_required_if_enabled(self._swarm)
         self._locust_fill = self._web.update_template_args
         vars(self._web)["update_template_args"] = self._fill
 
@@ -101,7 +101,7 @@ class _Form:
         }
 
     def _fill(self) -> None:
-        self._locust_fill()  # type: ignore[no-untyped-call]
+        self._locust_fill()
         if not self.choices:
             return
         values = {**self.values(self._first), "llm_config": self._first}
@@ -123,7 +123,7 @@ class _Form:
         if not self._master.busy:
             page["host"] = values["host"]
 
-    def _swarm(self) -> Response:
+    def _swarm(self) -> Any:
         try:
             if not self.choices:
                 return self._locust_swarm()
@@ -142,7 +142,7 @@ class _Form:
             run.set_rate(rate)
         return jsonify(success=True, message="The load was changed", host=self._environment.host)
 
-    def _start(self, posted: Any) -> Response:
+    def _start(self, posted: Any) -> Any:
         master, environment = self._master, self._environment
         settings, changed = self._read(posted)
         shown = [

@@ -8,6 +8,7 @@ from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
 from llm_users.errors import Exit, InputError
+from llm_users.plugin import quirks
 from llm_users.plugin.master import Master
 from llm_users.plugin.settings import Settings, is_llm_user
 from llm_users.plugin.terminal import Terminal
@@ -39,6 +40,7 @@ def attach(environment: Environment, **_: Any) -> None:
     classes = (environment.available_user_classes or {}).values()
     if runner is None or options is None or not any(map(is_llm_user, classes)):
         return
+    quirks.mend(environment)
     terminal = Terminal(environment, front_door=FRONT_DOOR.settings is not None)
     if not isinstance(runner, MasterRunner):
         Worker(environment)

@@ -51,7 +51,7 @@ def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
     signal.signal(signal.SIGTERM, _pass_on)
     process = os.getpid()
     try:
-        locust.main.main()  # type: ignore[no-untyped-call]
+        locust.main.main()
     except SystemExit as end:
         if os.getpid() != process:  # A forked worker must not return into the command.
             sys.stdout.flush()

@@ -192,7 +192,7 @@ class Master:
     def _quit(self) -> None:
         self._runner.quit()
         if self._environment.web_ui:
-            self._environment.web_ui.stop()  # type: ignore[no-untyped-call]
+            self._environment.web_ui.stop()
 
     def _interrupt(self, number: int) -> None:
         self._signals += 1

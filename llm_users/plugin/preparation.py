@@ -36,7 +36,9 @@ def prepare(configs: dict[str, Config]) -> Prepared:
         keys = credentials(config.target)
         _tell(keys.notes, notes)
         server = check_server(config.target, logger.info)
-        server.tokenizer_hint = server.tokenizer_hint or server.model or config.target.model
+        # A name with an owner is likelier to be on the hub than the alias under which a model is served.
+        names = [each for each in (server.tokenizer_hint, config.target.model, server.model) if each]
+        server.tokenizer_hint = next((each for each in names if "/" in each), next(iter(names), None))
         _tell(server.notes, notes)
         warnings += [*config.warnings, *keys.warnings, *server.warnings]
         target = config.target.model_copy(update={"model": config.target.model or server.model})

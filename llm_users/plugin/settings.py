@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from locust import User
-
 from llm_users.config import Config, Stage, load_config
 from llm_users.errors import InputError
 
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 DEFAULT_DURATION = 60.0
 
 
-def is_llm_user(user_class: type[User]) -> TypeGuard[type["LLMUser"]]:
+def is_llm_user(user_class: object) -> TypeGuard[type["LLMUser"]]:
     return hasattr(user_class, "_apis")
 
 
@@ -68,6 +66,7 @@ class Settings:
     def _paced(self, config: Config, shaped: bool) -> Config:
         """Lay Locust's flags and the defaults over `load`."""
         load = config.load
+        changes: dict[str, Any]
         if shaped or self.search:
             if self.search and (shaped or self.users or self.run_time):
                 raise InputError("a search sets the load and its length itself. Remove -u, -t and any shape.")

@@ -1,6 +1,5 @@
 """Setting the number of Locust's users, without ever blocking the caller."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +14,6 @@ class Ramp(NamedTuple):
     """Users a second; None for all at once."""
 
 
-def _not_about_spawn_rate(record: logging.LogRecord) -> bool:
-    """Locust warns of more than 100 users a second, but ours are light, and staggered."""
-    return "spawn rate is very high" not in str(record.msg)
-
-
 class Spawner:
     """Holds Locust's own `runner.start`, which blocks on a master and not in a single process."""
 
@@ -27,7 +21,6 @@ class Spawner:
         self._runner, self._start = runner, runner.start
         self._greenlet: Any = None
         self._last: tuple[Ramp, list[type[User]] | None] | None = None
-        logging.getLogger("locust.runners").addFilter(_not_about_spawn_rate)
 
     @property
     def users(self) -> int:

@@ -56,7 +56,7 @@ class Station:
         self._closed = Event()
         self._changed = Event()
         self._open = Group()
-        self._in_flight = 0
+        self._in_flight = self._not_yet_due = 0
         self._next_user = 0.0
         self._records: list[Record] = []
         self._settled = self._refunded = 0
@@ -132,12 +132,10 @@ class Station:
         The request has a greenlet of its own, so that it runs to its end even if its user is stopped.
         `dealt` says that it belongs to a job; this settles or refunds it, whatever happens.
         """
-        try:
-            if due is not None and (wait := due - _ADMIT_AHEAD - self.now()) > 0:
-                gevent.sleep(wait)
-        except BaseException:
-            self.refund(dealt)
-            raise
+        if due is not None and (wait := due - _ADMIT_AHEAD - self.now()) > 0:
+            self._not_yet_due += 1
+            gevent.sleep(wait)
+            self._not_yet_due -= 1
         start = self.now() if due is None else due
         phase = self.phase_at(start)
         if phase is None:
@@ -227,7 +225,7 @@ class Station:
             stock=len(self.stock),
             waiting=self.stock.waiting,
             takers=len(self.takers),
-            finished_users=self.finished_users,
+            finished_users=0 if self._not_yet_due else self.finished_users,
             cpu=self._cpu.read(),
             clock="kernel" if kernel else "process",
             leaving=self.leaving,

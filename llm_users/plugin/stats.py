@@ -70,7 +70,7 @@ def _log_many(entry: StatsEntry, values: NDArray[np.float64]) -> None:
     entry.num_requests += len(rest)
     entry.num_reqs_per_sec[int(entry.last_request_timestamp or 0)] += len(rest)
     entry.total_response_time += rest.sum().item()
-    entry.min_response_time = min(entry.min_response_time, rest[0].item())
+    entry.min_response_time = min(entry.min_response_time or 0, rest[0].item())
     entry.max_response_time = max(entry.max_response_time, rest[-1].item())
     # Locust's buckets have their edges on whole or half milliseconds. Each value stands for those
     # that share the half millisecond with it.

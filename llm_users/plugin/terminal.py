@@ -12,7 +12,6 @@ import gevent
 from locust.env import Environment
 
 from llm_users.plugin.run import Run
-from llm_users.plugin.settings import is_llm_user
 from llm_users.reports.console import print_summary, progress_line
 from llm_users.text import printable
 
@@ -47,12 +46,6 @@ class Terminal:
         for name, logger in logging.root.manager.loggerDict.items():
             if name.startswith("llm_users.") and isinstance(logger, logging.Logger):
                 logger.addFilter(_made_printable)
-        # With no task of its own a class of ours runs the workload, whatever Locust expects.
-        names = [
-            name for name, each in (environment.available_user_classes or {}).items() if is_llm_user(each)
-        ]
-        false_alarms = tuple(f"{name} had no tasks left" for name in names)
-        logging.root.addFilter(lambda record: not str(record.msg).startswith(false_alarms))
         if self._plain:
             options.only_summary = True
             logging.getLogger("locust.stats_logger").disabled = True

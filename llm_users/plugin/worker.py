@@ -5,7 +5,6 @@ import math
 import os
 import tempfile
 import time
-from functools import cache
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -14,7 +13,6 @@ from weakref import WeakKeyDictionary
 import gevent
 from gevent.event import Event
 from gevent.queue import Empty, Queue
-from locust import argument_parser
 from locust.env import Environment
 from locust.runners import WorkerRunner
 
@@ -54,6 +52,8 @@ class Worker:
         self._heard = monotonic()
         self._deadline = math.inf
         self._drained = 0
+        self._left = False
+        self._master_epoch: float | None = None
         self._parent = os.getppid()
         WORKERS[environment] = self
         messages.listen(self._runner, messages.TO_WORKER, self._receive)
@@ -63,9 +63,6 @@ class Worker:
             self._runner.register_message(messages.REFUSAL, self._refused, concurrent=True)
             environment.events.report_to_master.add_listener(self._add_to_stats)
             system.take_signals(self._leave)
-            # Locust builds a whole argument parser for each spawn message, which stalls the loop.
-            argument_parser.default_args_dict = cache(argument_parser.default_args_dict)
-            argument_parser.default_args_dict()
             self._send_stats()
 
     def station(self) -> Station:
@@ -111,6 +108,7 @@ class Worker:
                 return
             classes = [self._user_class(name) for name in order.setups]
             self._station, self._open_loop = station, OpenLoop(station, classes, self._started)
+            self._master_epoch = station.epoch
             system.calm_collector()
             self._ready.set()
             self._send(Ready(warnings=warnings))
@@ -152,9 +150,9 @@ class Worker:
             trips.append((trip, pong.now - pong.sent - trip / 2))
         return float(min(trips)[1])
 
-    def _report(self, station: Station, last: bool = False) -> None:
+    def _report(self, station: Station) -> None:
         report = station.report()
-        report.drained, report.last = self._drained, last
+        report.drained, report.last = self._drained, self._left
         self._send(report)
 
     def _watch_master(self, station: Station) -> None:
@@ -187,7 +185,8 @@ class Worker:
                 gevent.sleep(0.5)  # No more are dealt to it, and those in hand are due within a second.
             station.drain(lambda: self._deadline)
             self._send_stats()
-            self._report(station, last=True)
+            self._left = True
+            self._report(station)
             gevent.sleep(0.2)  # The link sends in the background.
         self._runner.quit()
 
@@ -197,7 +196,9 @@ class Worker:
 
     def _add_to_stats(self, data: dict[str, Any], **_: Any) -> None:
         data[messages.VERSION_KEY] = __version__
-        if self._station and abs(skew := self._station.now() - time.time()) > 0.1:
+        if self._master_epoch is None:
+            data["stats_total"]["start_time"] = math.inf  # The master keeps the earliest.
+        elif abs(skew := monotonic() + self._master_epoch - time.time()) > 0.1:
             shift_clock(data, skew)
 
     def _refused(self, msg: Any, **_: Any) -> None:

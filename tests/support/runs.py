@@ -144,6 +144,9 @@ class Runs:
     def cli(self, *args, env=None):
         return self.start([sys.executable, "-m", "llm_users", *args], env=env)
 
+    def python(self, script):
+        return self.start([sys.executable, "-c", script])
+
     def run(self, config, *flags, command="run", env=None, prefix=()):
         """`llm-users run`, with its results and Locust's CSV where the Process looks for them."""
         name = f"run{next(self._numbers)}"

@@ -1,0 +1,115 @@
+"""The web UI's form, as a browser posts it. The browser itself is in tests/real/test_browser.py."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from tests.support.runs import Results, http, wait_for
+
+QUICK = ("--ttft-ms", 50, "--tpot-ms", 5)
+
+
+def page_args(web):
+    page = http(web.url)[1]
+    return json.JSONDecoder().raw_decode(page[re.search(r"templateArgs = ", page).end() :])[0]
+
+
+def submit(web, **changes):
+    args = page_args(web)
+    form = {name: field["default_value"] for name, field in args["extra_options"].items()}
+    form |= {
+        "user_count": args["num_users"],
+        **{name: args[name] for name in ("spawn_rate", "host", "run_time")},
+    }
+    return json.loads(http(f"{web.url}/swarm", form | changes)[1])
+
+
+def stats(web):
+    return json.loads(http(f"{web.url}/stats/requests")[1])
+
+
+def requests_shown(web):
+    return stats(web)["stats"][-1]["num_requests"]
+
+
+def stop(web):
+    assert http(f"{web.url}/stop", {})[0] == 200
+    wait_for(lambda: stats(web)["state"] == "stopped")
+
+
+@pytest.mark.parametrize("flags", [(), ("--processes", 2)])
+def test_with_no_config_it_starts_stops_starts_again_and_resets(runs, simulator, flags):
+    sim, web = simulator(*QUICK), runs.web(None, *flags)
+    wait_for(lambda: len(stats(web).get("workers", [])) == len(flags))
+    assert "no server" in submit(web)["message"]
+    assert "127.0.0.1:1" in submit(web, host="http://127.0.0.1:1")["message"]
+
+    lengths = {"llm_input_tokens": "{dist: uniform, min: 11, max: 12}", "llm_output_tokens": "4"}
+    assert submit(web, host=sim.url, user_count=4, spawn_rate=100, llm_api="openai-chat", **lengths)[
+        "success"
+    ]
+    wait_for(lambda: requests_shown(web))
+    stop(web)
+    first = sim.log()
+    assert web.summary["requests"]["ok"] == len(first) == wait_for(lambda: requests_shown(web))
+    assert {(line["api"], line["output_tokens"]) for line in first} == {("openai-chat", 4)}
+    assert {"TTFT", "TPOT", "ITL"} < {row["method"] for row in stats(web)["stats"]}
+
+    assert submit(web, host=sim.url, llm_rate="10", run_time="1s", llm_output_tokens="2")["success"]
+    second = Results(f"{web.folder}-2")
+    wait_for(lambda: (second.folder / "report.html").exists() and stats(web)["state"] == "stopped")
+    assert second.summary["status"] == "complete"
+    wait_for(lambda: second.summary["requests"]["ok"] == len(sim.log()) - len(first) == requests_shown(web))
+    http(f"{web.url}/stats/reset", {})
+    wait_for(lambda: requests_shown(web) == 0)
+    web.signal(signal.SIGINT)
+    web.wait(0, 3)
+
+
+def test_only_changed_fields_override_the_config_and_the_rate_can_be_edited(runs, simulator):
+    sim = simulator(*QUICK)
+    load = {"rate": 5, "arrivals": "constant", "duration": 200}
+    workload = {"input_tokens": {"dist": "choice", "values": [7]}, "output_tokens": 3}
+    web = runs.web(runs.config(sim.url, "openai-completions", workload=workload, load=load))
+    assert (page_args(web)["host"], page_args(web)["run_time"]) == (sim.url, "200s")
+    assert "load.rate" in submit(web, user_count=9)["message"]
+
+    assert submit(web, llm_output_tokens="2")["success"]
+    wait_for(lambda: len(web.records) > 1)
+    assert submit(web, llm_rate="50")["success"]
+    wait_for(lambda: len(web.records) > 40)
+    stop(web)
+
+    assert {(line["input_tokens"], line["output_tokens"]) for line in sim.log()} == {(7, 2)}
+    times = sorted(record["elapsed"] for record in web.records)
+    assert (times[1] - times[0], times[-1] - times[-2]) == pytest.approx((0.2, 0.02), abs=1e-3)
+    assert any("from 5 to 50" in warning for warning in web.summary["warnings"])
+
+
+def test_the_form_reads_no_file_or_variable_and_takes_no_key_elsewhere(runs, simulator):
+    named, other = simulator(*QUICK), simulator(*QUICK)
+    config = runs.config(named.url, target={"api_key_env": "TEAM_KEY"}, load={"requests": 2})
+    runs.write("configs/open.yaml", f"target: {{url: '{named.url}'}}\n")
+    private = runs.write("private.yaml", f"target: {{url: '{other.url}'}}\n")
+    web = runs.web(config, env={"TEAM_KEY": "s3cr3t-0123456789"})
+    assert page_args(web)["extra_options"]["llm_config"]["choices"] == [config.name, "configs/open.yaml"]
+
+    assert "not on offer" in submit(web, llm_config=str(private))["message"]
+    assert "key" in submit(web, host=other.url)["message"]
+    assert (
+        "variable"
+        in submit(web, llm_config="configs/open.yaml", host=other.url + "?k=${TEAM_KEY}")["message"]
+    )
+    assert submit(web, llm_out="elsewhere", html_file="elsewhere.html")["success"]
+    wait_for(lambda: (web.folder / "report.html").exists())
+    pages = [
+        http(web.url + path)[1] for path in ("/", "/llm/state", "/llm/report.html", "/stats/report", "/logs")
+    ]
+    web.signal(signal.SIGINT)
+    web.wait(0)
+
+    assert (len(named.log()), other.log()) == (2, [])
+    assert not list(runs.folder.glob("elsewhere*"))
+    assert "s3cr3t-" not in "".join(pages)

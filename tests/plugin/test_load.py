@@ -1,0 +1,221 @@
+"""Rates, stages, traces and shapes, from the config to what the server sees."""
+
+import csv
+import json
+from collections import Counter
+
+import pytest
+
+from tests.support.runs import DONE, FELL_SHORT, ROOT
+
+QUICK = ("--ttft-ms", 20, "--tpot-ms", 2)
+TRACES = ROOT.parent / "shared" / "data" / "traces"
+TWO_WORKERS = ("--processes", 2)
+
+
+def test_an_overloaded_server_shows_its_queue_while_the_rate_stays_put(runs, simulator):
+    sim = simulator("--slots", 1, "--ttft-ms", 100, "--tpot-ms", 0)  # It serves 10 requests/s.
+    run = runs.run(runs.config(sim.url, load={"rate": 20, "arrivals": "constant", "duration": 2})).wait(*DONE)
+
+    records = sorted(run.records, key=lambda record: record["start"])
+    assert [record["elapsed"] for record in records] == pytest.approx([n / 20 for n in range(40)], abs=1e-3)
+    received = sorted(line["received"] for line in sim.log())
+    assert received[-1] - received[0] < 3.5  # Waiting for replies would have taken 3.9 s.
+    assert all(record["ttft_ms"] >= 100 + 50 * n - 1 for n, record in enumerate(records))
+
+
+def test_the_cap_drops_requests_as_failures(runs, simulator):
+    sim = simulator("--ttft-ms", 60_000)
+    load = {"rate": 20, "arrivals": "constant", "duration": 1, "max_in_flight": 5, "drain": 0.5}
+    run = runs.run(runs.config(sim.url, load=load)).wait(1)
+
+    assert run.summary["requests"] == {
+        "sent": 5,
+        "ok": 0,
+        "failed": 0,
+        "cut_off": 5,
+        "warmup": 0,
+        "dropped": 15,
+    }
+    assert [line["outcome"] for line in sim.log(at_least=5)] == ["cancelled"] * 5
+    assert run.rows["", "Aggregated"]["Failure Count"] == "15"
+
+
+def test_stages_step_and_ramp_users_and_rates(runs, simulator):
+    sim = simulator("--ttft-ms", 200, "--tpot-ms", 0)
+    stages = [
+        {"users": 4, "duration": 1.5},
+        {"rate": 10, "duration": 1},
+        {"rate": 0, "to": 40, "duration": 1},
+        {"users": 1, "to": 5, "duration": 2},
+    ]
+    load = {"stages": stages, "arrivals": "constant", "warmup": 0.5, "ramp": 0}
+    run = runs.run(runs.config(sim.url, load=load)).wait(*DONE)
+
+    summary = run.summary
+    sent = [stage["requests"]["sent"] for stage in summary["stages"]]
+    assert sent[1:3] == [10, 20]
+    assert 4 <= sent[0] <= 4 * 8
+    assert 1 <= sent[3] <= 5 * 10
+    assert [stage["start_s"] for stage in summary["stages"]] == pytest.approx([0.5, 2, 3, 4])
+    assert sum(sent) + summary["requests"]["warmup"] == len(sim.log())
+    assert int(run.rows["", "Aggregated"]["Request Count"]) == sum(sent)
+    ramp = sorted(record["elapsed"] for record in run.records if record["stage"] == 2)
+    assert ramp == pytest.approx([3 + (n / 20) ** 0.5 for n in range(20)], abs=1e-3)
+
+
+@pytest.mark.parametrize("load", [{"users": 6, "ramp": 0}, {"rate": 15}])
+def test_the_total_is_exact_over_workers_with_warm_up_conversations_and_failures(runs, simulator, load):
+    sim = simulator(*QUICK, "--fault", "error=0.2")
+    workload = {"input_tokens": 40, "output_tokens": 5, "turns": 3, "think_time": 0.02}
+    config = runs.config(
+        sim.url, "openai-chat", workload=workload, load={**load, "requests": 47, "warmup": 0.7}
+    )
+    run = runs.run(config, *TWO_WORKERS).wait(*FELL_SHORT)
+
+    requests, log = run.summary["requests"], sim.log()
+    assert requests["sent"] == 47
+    assert requests["warmup"] == len(log) - 47 > 0
+    assert len({record["worker"] for record in run.records}) == 2
+    assert [turn["turn"] for turn in run.summary["turns"]] == [1, 2, 3]
+    openings = [
+        line["prompt_start"][:60]
+        for line in log
+        if line["input_tokens"] == min(x["input_tokens"] for x in log)
+    ]
+    assert len(set(openings)) == len(openings)  # No prefix repeats over workers or warm-up.
+
+
+def test_abandoned_requests_are_cut_off_and_the_server_sees_the_cancel(runs, simulator):
+    sim = simulator("--ttft-ms", 10, "--tpot-ms", 150)
+    workload = {"input_tokens": 10, "output_tokens": 12, "abandon": {"share": 0.5, "after": 0.3}}
+    run = runs.run(
+        runs.config(sim.url, workload=workload, load={"users": 16, "requests": 16, "ramp": 0})
+    ).wait(0)
+
+    outcomes, requests = Counter(line["outcome"] for line in sim.log(at_least=16)), run.summary["requests"]
+    assert 0 < requests["cut_off"] == outcomes["cancelled"] == 16 - requests["ok"] < 16
+
+
+def test_scenarios_have_rows_and_figures_of_their_own(runs, simulator):
+    sim = simulator(*QUICK)
+    scenarios = [
+        {"name": "short", "weight": 2, "output_tokens": 2},
+        {"name": "tuned", "output_tokens": 6, "model": "lora", "slo": {"e2e_ms": 1}},
+    ]
+    config = runs.config(sim.url, "openai-chat", workload={"scenarios": scenarios}, load={"requests": 18})
+    run = runs.run(config).wait(1)
+
+    figures = run.summary["scenarios"]
+    assert (figures["short"]["slo"]["met"], figures["tuned"]["slo"]["met"]) == (True, False)
+    assert float(run.rows["TOKENS_OUT", "tuned"]["Average Response Time"]) == 6
+    assert sum(line["model"] == "lora" for line in sim.log()) == figures["tuned"]["requests"]["ok"]
+
+
+def test_a_mooncake_trace_plays_once_at_its_own_times(runs, simulator):
+    sim = simulator(*QUICK)
+    rows = [
+        {"timestamp": 100 * (n // 2), "input_length": 600 + n, "output_length": 1 + n, "hash_ids": [0, n + 1]}
+        for n in range(12)
+    ]
+    trace = runs.write("trace.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    run = runs.run(runs.config(sim.url, workload={"trace": str(trace)})).wait(0)
+
+    assert sorted(record["elapsed"] for record in run.records) == pytest.approx(
+        [r["timestamp"] / 1000 for r in rows], abs=1e-3
+    )
+    assert _lengths(sim) == [(row["input_length"], row["output_length"]) for row in rows]
+    assert len({line["prompt_start"] for line in sim.log()}) == 1
+
+
+@pytest.mark.parametrize("flags", [(), TWO_WORKERS])
+@pytest.mark.parametrize("name", ["azure2023_conv_200.csv", "mooncake_conversation_200.jsonl"])
+def test_public_traces_replay_with_exactly_their_lengths(runs, simulator, name, flags):
+    if not (TRACES / name).exists():
+        pytest.skip("the public trace samples are not here")
+    lines = (TRACES / name).read_text().splitlines()
+    if name.endswith(".csv"):
+        expected = [(int(row[1]), int(row[2])) for row in csv.reader(lines[1:])]
+    else:
+        expected = [(row["input_length"], row["output_length"]) for row in map(json.loads, lines)]
+    sim = simulator(
+        "--ttft-ms", 1, "--tpot-ms", 0, "--max-input-tokens", 200_000, "--max-total-tokens", 201_000
+    )
+    workload = {"trace": str(TRACES / name), "speed": 60}
+    runs.run(runs.config(sim.url, "openai-completions", {"stream": False}, workload), *flags).wait(*DONE)
+    assert _lengths(sim) == sorted(expected)
+
+
+def _lengths(sim):
+    return sorted((line["input_tokens"], line["output_tokens"]) for line in sim.log())
+
+
+def test_a_users_own_shape_replaces_the_load(runs, simulator):
+    sim = simulator("--ttft-ms", 200, "--tpot-ms", 0)
+    locustfile = runs.write(
+        "shaped.py",
+        """
+from locust import LoadTestShape
+from llm_users import LLMUser
+
+class Model(LLMUser):
+    pass
+
+class Steps(LoadTestShape):
+    plan = iter([(2, 100), (5, 100), (5, 100)])
+
+    def tick(self):
+        return next(self.plan, None)
+""",
+    )
+    run = runs.locust(runs.config(sim.url, load={"rate": 500, "duration": 100}), locustfile=locustfile).wait(
+        *DONE
+    )
+
+    assert "Steps sets the load" in run.output
+    assert max(line["open_requests"] for line in sim.log()) == 5
+    assert (run.summary["status"], run.summary["requests"]["ok"]) == ("complete", len(sim.log()))
+
+
+def test_own_tasks_follow_a_rate(runs, simulator):
+    sim = simulator(*QUICK)
+    locustfile = runs.write(
+        "own.py",
+        """
+from locust import task
+from llm_users import TGIUser
+
+class Support(TGIUser):
+    def on_start(self):
+        self.question = "Where is my order?"
+
+    @task
+    def ask(self):
+        self.client.generate(self.question, max_tokens=3)
+""",
+    )
+    config = runs.config(sim.url, load={"rate": 10, "arrivals": "constant", "duration": 1})
+    run = runs.locust(config, locustfile=locustfile).wait(0)
+    assert sorted(record["elapsed"] for record in run.records) == pytest.approx(
+        [n / 10 for n in range(10)], abs=1e-3
+    )
+    assert {line["prompt_start"] for line in sim.log()} == {"Where is my order?"}
+
+
+def test_a_search_across_workers_finds_the_number_of_slots(runs, simulator):
+    sim = simulator("--slots", 3, "--ttft-ms", 10, "--tpot-ms", 200)
+    config = runs.config(
+        sim.url,
+        workload={"input_tokens": 10, "output_tokens": 6},
+        load={"ramp": 0},
+        slo={"ttft_ms": 600},
+        search={"over": "users", "min": 2, "max": 8, "step_duration": 0.9},
+        cost_per_hour=3,
+    )
+    run = runs.run(config, *TWO_WORKERS, command="search").wait(0)
+
+    search = json.loads((run.folder / "search.json").read_text())
+    assert search["capacity"] == {"over": "users", "value": 3, "low": 3, "high": 4}
+    assert [step["value"] for step in search["steps"]] == [2, 4, 3]
+    assert search["cost"]["per_million_output_tokens"] > 0
+    assert run.summary["requests"]["sent"] == len(sim.log())
