@@ -53,7 +53,9 @@ class _Session:
 
     def start(self, call: Call, reply: Reply) -> None:
         self._wire.start([(b":path", f"{self._prefix}{call.method}".encode()), *self._headers], call, reply)
-        self._connection.write(self._wire.outgoing())
+        data = self._wire.outgoing()
+        reply.mark_sent()  # Again: framing the request is our work, not the server's.
+        self._connection.write(data)
 
     def feed(self, data: bytes | memoryview) -> None:
         connection, wire = self._connection, self._wire

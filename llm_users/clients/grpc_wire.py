@@ -2,9 +2,11 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
+import hpack
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
@@ -61,6 +63,20 @@ class Call(NamedTuple):
     """The most bytes in one message of the reply."""
 
 
+class _FixedHeaders(hpack.Encoder):
+    """Every call has the same headers. Written without HPACK's table, they need encoding only once."""
+
+    def encode(self, headers: Any, huffman: bool = True) -> bytes:
+        return _header_block(tuple(headers))
+
+
+@lru_cache(maxsize=16)
+def _header_block(headers: tuple[tuple[bytes, bytes], ...]) -> bytes:
+    encoder = hpack.Encoder()
+    encoder.header_table_size = 0
+    return encoder.encode(headers, huffman=False)
+
+
 class Wire:
     """One connection. `start` a call, then send what `outgoing` gives, and `feed` it what comes back.
 
@@ -84,6 +100,7 @@ class Wire:
         self._h2.local_settings = Settings(
             initial_values={SettingCodes.ENABLE_PUSH: 0, SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW}
         )
+        self._h2.encoder = _FixedHeaders()
         self._h2.initiate_connection()
         self._h2.increment_flow_control_window(_WINDOW - _FIRST_WINDOW)
         self._shortcut = shortcut

@@ -21,10 +21,9 @@ from llm_users.clients.triton.answers import NemoAnswer, Outputs, sentences
 from llm_users.clients.triton.backends import Inference
 from llm_users.clients.triton.checks import wait_for_start
 from llm_users.clients.triton.model import Model
-from llm_users.clients.triton.wires import wire
+from llm_users.clients.triton.wires import run_once, wire
 from llm_users.config import Target, load_config
 from llm_users.errors import InputError
-from llm_users.request import Request
 from llm_users.text import one_line
 
 T = TypeVar("T")
@@ -100,13 +99,7 @@ def ask_nemo(
         raise InputError(failure.message) from None
     reply = Reply(timeout=target.timeout)
     batch = _Batch(reply)
-    transport = wire(target).transport(target, lambda *_: Inference(model.name, inputs, batch))
-    try:
-        transport.run(Request(), reply)
-    except Failure as failure:
-        reply.fail(failure)
-    finally:
-        transport.close()
+    run_once(wire(target).transport(target, lambda *_: Inference(model.name, inputs, batch)), reply)
     if reply.failure is not None:
         raise query_error(reply.failure.name, one_line(scrubber(target)(reply.failure.message), 1000))
     now = int(time.time())

@@ -117,7 +117,7 @@ class TextAnswer:
             reply.output_tokens = (reply.output_tokens or 0) + outputs
         if not self.streamed:
             reply.text = (reply.text or "") + text
-        elif self._may_echo and text:
+        elif self._may_echo and (text or self._held):
             self._look_for_echo(text)
         elif text or outputs:
             reply.token(text)
@@ -145,10 +145,11 @@ class TextAnswer:
         """Hold responses back for as long as they may be the start of the prompt."""
         self._held.append((self.reply.now, text))
         seen = "".join(piece for _, piece in self._held)
+        prompt, start = self._prompt.strip(), seen.strip()
+        if start and len(prompt) >= max(SURE_CHARS, len(start) + 1) and prompt.startswith(start):
+            return
         if length := self._drop_echo(seen):
             self._held = [(self.reply.now, seen[length:])] if seen[length:] else []
-        elif len(self._prompt) >= SURE_CHARS and self._prompt.startswith(seen.lstrip()):
-            return
         self._release_held()
         self._may_echo = False
 

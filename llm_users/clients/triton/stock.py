@@ -9,7 +9,7 @@ import gevent
 import gevent.monkey
 import numpy as np
 import tritonclient.grpc as triton
-from gevent.queue import Empty, Queue
+from gevent.queue import Queue
 
 from llm_users.clients.failures import Failure
 from llm_users.clients.grpc_pool import authority, metadata
@@ -97,11 +97,12 @@ class TritonClients(StockTransport):
             if not reply.done:
                 responses.end()
         finally:
-            if closed:
-                self._idle.append(client)
-            else:
-                # Killing a greenlet does not cancel its call, and the server would generate to the end.
+            # Killing a greenlet does not cancel its call, and the server would generate to the end.
+            if decoupled and not closed:
                 gevent.spawn(self._retire, client, inbox, cancel, reply.done and reply.failure is None)
+            else:
+                cancel()
+                self._idle.append(client)
 
     def _infer(self, client: Any, model: str, inputs: list[Any], deliver: Any) -> Callable[[], Any]:
         cancel: Callable[[], Any] = client.async_infer(model, inputs, deliver, headers=self._headers).cancel
@@ -121,14 +122,12 @@ class TritonClients(StockTransport):
         return cancel
 
     def _retire(self, client: Any, inbox: Any, cancel: Callable[[], Any], whole: bool) -> None:
-        """Keep the client if the server's status is just behind a whole reply."""
-        try:
-            if whole and inbox.get(timeout=_LINGER) == _CLOSED:
-                self._idle.append(client)
-                return
-        except Empty:
+        """Cancel a stream, unless its status is just behind a whole reply. Then its client is free again."""
+        timer = gevent.spawn_later(_LINGER if whole else 0, cancel)
+        while inbox.get() != _CLOSED:
             pass
-        cancel()
+        timer.kill()
+        self._idle.append(client)
 
 
 def _cooperate() -> None:

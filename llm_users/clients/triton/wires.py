@@ -43,15 +43,20 @@ def base_address(target: Target) -> Address:
     return address._replace(path=re.sub(r"/v2(/models(/[^/]+(/\w+)?)?)?$", "", address.path))
 
 
-def ask_once(target: Target, transport: Transport) -> None:
-    """Make the transport's one call, which is a question before a run. Raises Failure."""
-    reply = Reply(timeout=min(CHECK_TIMEOUT, target.timeout))
+def run_once(transport: Transport, reply: Reply) -> None:
+    """Make the transport's one call, and close it. Any failure is left in the reply."""
     try:
         transport.run(Request(), reply)
     except Failure as failure:
         reply.fail(failure)
     finally:
         transport.close()
+
+
+def ask_once(target: Target, transport: Transport) -> None:
+    """`run_once` for a question before a run. Raises Failure."""
+    reply = Reply(timeout=min(CHECK_TIMEOUT, target.timeout))
+    run_once(transport, reply)
     if reply.failure is not None and reply.failure.name == failures.TIMEOUT:
         name = failures.CONNECT_FAILED if reply.sent is None else failures.TIMEOUT
         raise Failure(name, f"No answer from {target_address(target).url} in {reply.timeout:g} s")

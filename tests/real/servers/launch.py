@@ -15,6 +15,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import gevent
+
 from tests.real.servers.install import HERE, ROOT
 
 HOST = "127.0.0.1"
@@ -30,9 +32,12 @@ class Server:
     metrics_url: str | None = None
     log_file: Path | None = None
 
-    def log(self):
-        """What the stream models did: an entry for each request that has ended."""
-        lines = self.log_file.read_text().split("\n")[:-1]
+    def log(self, at_least=0):
+        """What Triton's model did: an entry for each request that has ended. Waits for `at_least`."""
+        deadline = time.monotonic() + 30
+        while len(lines := self.log_file.read_text().split("\n")[:-1]) < at_least:
+            assert time.monotonic() < deadline, f"{len(lines)} requests ended, not {at_least}"
+            gevent.sleep(0.05)
         return [json.loads(line) for line in lines]
 
 
@@ -87,8 +92,10 @@ def running(command, folder, port, ready_path, **variables):
 def nemo(folder):
     home = ROOT / "nemo"
     port, grpc_port, metrics_port = free_ports(3)
+    log_file = folder / "served.jsonl"
+    log_file.touch()
     with running(
-        [home / "bin/python", HERE / "serve_nemo.py", home / "model", port, grpc_port],
+        [home / "bin/python", HERE / "serve_nemo.py", home / "model", port, grpc_port, log_file],
         folder,
         port,
         "/v2/models/hf/ready",
@@ -104,6 +111,7 @@ def nemo(folder):
             str(home / "model"),
             f"grpc://{HOST}:{grpc_port}",
             f"http://{HOST}:{metrics_port}/metrics",
+            log_file,
         )
 
 

@@ -17,7 +17,7 @@ import triton_python_backend_utils as triton
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 TTFT = 0.2
-TPOT = 0.1
+TPOT = 0.15
 
 
 def value(request, name, default=None):
@@ -62,6 +62,7 @@ class TritonPythonModel:
             wanted = int(value(request, "max_tokens"))
             echo = not value(request, "exclude_input_in_output", False)
         unsent, sent, outcome = prompt * echo, 0, "ok"
+        times = []
         for index in range(wanted):
             yield began + TTFT + index * TPOT
             if sender.is_cancelled() or (prompt == "fail" and index == 2):
@@ -79,6 +80,7 @@ class TritonPythonModel:
                 if value(request, f"return_num_{name}_tokens"):
                     outputs.append(triton.Tensor(f"num_{name}_tokens", np.array(count, np.uint32)))
             sent = index + 1
+            times.append(time.time())
             # The BLS model is deployed with accumulate_tokens, and ends with an empty response.
             bls = self.name == "tensorrt_llm_bls"
             sender.send(triton.InferenceResponse(outputs), FINAL if last and not bls else 0)
@@ -87,5 +89,7 @@ class TritonPythonModel:
             elif last:
                 sender.send(flags=FINAL)
         entry = {"outcome": outcome, "began": began, "ended": time.time(), "output_tokens": sent}
+        if len(times) > 1:
+            entry["tpot_ms"] = (times[-1] - times[0]) / (sent - 1) * 1000
         with open(os.environ["STREAM_MODEL_LOG"], "a") as log:  # noqa: PTH123
             log.write(json.dumps(entry) + "\n")
