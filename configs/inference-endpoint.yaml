@@ -8,7 +8,7 @@ target:
   # api_key_env: HF_TOKEN
   ready_timeout: 15m    # an Endpoint that was scaled to zero is waited for, before the clock starts
 
-# An Endpoint calls its model /repository, so name the tokenizer of the model that you deployed.
+# An Endpoint may state a folder as its model, so name the tokenizer of the model that you deployed.
 tokenizer: HuggingFaceH4/zephyr-7b-beta
 
 workload:

@@ -1,5 +1,5 @@
 # A rate sweep. Each stage gets its own figures, and the report draws latency against throughput.
-#   llm-users simulate &
+#   llm-users simulate --slots 16 &
 #   llm-users run configs/sweep.yaml
 target:
   api: tgi

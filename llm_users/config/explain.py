@@ -22,6 +22,7 @@ _OTHER_TOOLS_WORDS = {
     "type": "dist",
     "distribution": "dist",
     "bins": "histogram",
+    "choices": "values",
     "host": "url",
     "base_url": "url",
     "endpoint": "url",
@@ -110,7 +111,8 @@ def explain(error: ValidationError, origins: Origins) -> str:
     details = error.errors(include_url=False)
     # A misspelt key also leaves the right one missing, which needs no message of its own.
     unknown = [detail for detail in details if detail["type"] == "extra_forbidden"]
-    details = unknown + [d for d in details if d not in unknown and not (unknown and d["type"] == "missing")]
+    if unknown:
+        details = unknown + [each for each in details if each["type"] not in ("extra_forbidden", "missing")]
     messages = []
     for detail in details[:_MOST_SHOWN]:
         key = tuple(part for part in detail["loc"] if not re.fullmatch(r"<[a-z]+>", str(part)))

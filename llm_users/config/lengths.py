@@ -177,6 +177,8 @@ def _name_distribution(value: Any) -> Any:
         return value
     implied = next((dist for key, dist in _TELLING_KEYS.items() if key in value), "normal")
     dist = re.sub("[-_ ]", "", str(value.get("dist") or implied).lower())
+    if dist == "empirical" and "values" in value:
+        dist = "choice"  # Observed lengths, each drawn as often as it is listed.
     if dist == "fixed":
         for key in value:
             if key not in ("dist", "value"):

@@ -115,7 +115,7 @@ class Workload(Section):
     file: Name | None = Field(default=None, description="Your own prompts: text, JSONL, CSV or ShareGPT.")
     trace: Name | None = Field(
         default=None,
-        description="Recorded lengths and arrival times. With `users`, `rate` or `stages`, the lengths alone.",
+        description="Recorded lengths and arrival times. With users, a rate or stages, lengths alone.",
     )
     speed: Positive = Field(
         default=1.0, description="How many times faster than recorded the trace is played."

@@ -26,6 +26,7 @@ def test_defaults(load):
         ("{dist: Log-Normal, mean: 50, stddev: 80, max: 99}", Lognormal(mean=50, stddev=80, max=99)),
         ("{min: 1, max: 9}", Uniform(min=1, max=9)),
         ("{values: {8: 3, 16: 1}}", Choice(values=[8, 16], weights=[3, 1])),
+        ("{dist: empirical, values: [8, 8, 9]}", Choice(values=[8, 8, 9])),
         ("{histogram: {0-9: 2}}", Empirical(histogram=[Bin(min=1, max=9, weight=2)])),
         ("{histogram: [[5, 2]]}", Empirical(histogram=[Bin(min=5, max=5, weight=2)])),
         ("{histogram: [[5, 8, 2]]}", Empirical(histogram=[Bin(min=5, max=8, weight=2)])),

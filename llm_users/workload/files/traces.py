@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, dropwhile, islice
@@ -28,6 +29,7 @@ from llm_users.workload.files.times import MICROSECONDS, Times
 from llm_users.workload.files.trace_formats import EXPECTED, OWN, detect, stated_unit, time_columns
 
 _BLOCK_TOKENS = 512
+_BATCH = 1000
 
 
 class TraceRow(NamedTuple):
@@ -60,7 +62,6 @@ class TraceReader(Reader):
     def __init__(self, path: str | Path, window: Window | None = None) -> None:
         super().__init__(path)
         self._window = window or Window()
-        self._passed_over = 0
         self._open()
         self._begun: Iterator[_Row] | None = self._check()
         """The reading that the check began, which the first iteration carries on."""
@@ -76,7 +77,7 @@ class TraceReader(Reader):
 
     def _from_window_start(self) -> Iterator[_Row]:
         start = self._origin + round(self._window.start * MICROSECONDS)
-        rows = self._in_order(islice(self._records.entries(), self._passed_over, None))
+        rows = self._in_order(self._entries_near(start))
         return dropwhile(lambda row: row.time < start, rows)
 
     def _open(self) -> None:
@@ -113,7 +114,6 @@ class TraceReader(Reader):
         if self._times.note:
             self._notes.append(self._times.note)
         if self._window.start:
-            self._passed_over = self._rows_before(self._origin + round(self._window.start * MICROSECONDS))
             rows = self._from_window_start()
             head = list(islice(rows, 1))
             if not head or (head[0].time - self._origin) / MICROSECONDS >= (self._window.end or math.inf):
@@ -123,15 +123,16 @@ class TraceReader(Reader):
                 )
         return chain(head, rows)
 
-    def _rows_before(self, start: int) -> int:
-        """How many rows surely come before `start`, found by parsing only one in a thousand."""
-        reached = 0
-        for entry in islice(self._records.entries(), 0, None, 1000):
+    def _entries_near(self, start: int) -> Iterator[Entry]:
+        """Pass over the rows that surely come before `start`, parsing only one in each batch."""
+        entries = self._records.entries()
+        recent: deque[list[Entry]] = deque(maxlen=self._format.sorted_rows // _BATCH + 2)
+        while batch := list(islice(entries, _BATCH)):
+            recent.append(batch)
             with suppress(BadRecord, Unusable):
-                if self._parse(entry).time >= start:
+                if self._parse(batch[-1]).time >= start:
                     break
-                reached = entry[0]
-        return max(0, reached - self._format.sorted_rows)
+        return chain(*recent, entries)
 
     def _in_order(self, entries: Iterator[Entry]) -> Iterator[_Row]:
         """Sort within a sliding stretch of rows. Rows of equal time keep their order."""
