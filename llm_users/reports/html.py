@@ -62,7 +62,8 @@ def render(
     stages = search["steps"] if search else summary["stages"]
     # A search's steps over capacity are meant to fail, so its headline is the step that it settled on.
     best = stages[search["best"]] if search and search["best"] is not None else None
-    headline = best or summary
+    # Figures pooled over several loads vary by design, so an interval around them would mean nothing.
+    headline = best or (summary | {"intervals": {}} if len(stages) > 1 else summary)
     scenarios = summary["scenarios"]
     timeline = charts["timeline"]
     axis = html_charts.run_axis(timeline, stages)

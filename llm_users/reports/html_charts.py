@@ -1,7 +1,7 @@
 """Descriptions of charts, as plain data that assets/charts.js draws."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle, pairwise
+from itertools import accumulate, cycle, pairwise
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _TITLES = {
 }
 LATENCIES = tuple(_TITLES)
 _SERVER_POINTS = 500
+_FASTEST = 0.001
 
 
 class TimeAxis(NamedTuple):
@@ -97,11 +98,6 @@ def load_timelines(figures: Mapping[str, Values], axis: TimeAxis, required: floa
     charts += over_time(
         "Requests in flight", "", axis, series("in flight", "violet", figures["in_flight"], "area")
     )
-    sent, ok = (
-        series("sent", "grey", figures.get("sent_per_s", ())),
-        series("ok", "teal", figures["ok_per_s"]),
-    )
-    charts += over_time("Request rate", "requests/s", axis, sent, ok)
     if required is not None:
         line = series("attainment", "good", percents(figures["attainment"]), "area")
         charts += over_time("Within the SLO", "%", axis, line, y_max=104, bounds=_attainment_bound(required))
@@ -148,9 +144,11 @@ def run_timelines(timeline: dict[str, Any], axis: TimeAxis, slo: dict[str, Any])
     # Warm-up requests are only counted, so how many of them succeeded is not known.
     outcomes = zip(timeline["t"], timeline["ok_per_s"], strict=True)
     ok = [rate if start >= timeline["measured_from_s"] else None for start, rate in outcomes]
+    sent = series("sent", "grey", timeline["sent_per_s"])
     return [
         *latency_timelines(timeline, axis, slo["bounds"]),
-        *load_timelines(timeline | {"ok_per_s": ok}, axis, slo["required_attainment"]),
+        *load_timelines(timeline, axis, slo["required_attainment"]),
+        *over_time("Request rate", "requests/s", axis, sent, series("ok", "teal", ok)),
         *failure_timeline(rates, axis),
     ]
 
@@ -191,6 +189,9 @@ def distributions(histograms: dict[str, Any], summary: Group) -> list[Chart]:
             summary["metrics"][metric],
         )
         total = sum(counts)
+        # A few gaps of nearly 0 ms would squeeze all the rest into a corner of a log scale.
+        first = next(at for at, reached in enumerate(accumulate(counts)) if reached > total * _FASTEST)
+        edges, counts = edges[first:], counts[first:]
         bars = series("share", "blue", [*percents([count / total for count in counts]), 0], "bars")
         slo = [b for b in _slo_bound("x", summary["slo"]["bounds"], metric) if b["value"] <= 1.5 * edges[-1]]
         marks = [_bound("x", stats[name], f"{name} {number(stats[name])}", "soft") for name in ("p50", "p99")]

@@ -16,7 +16,7 @@ WINDOW = 10
 BUSY = 0.9
 """The share of a core from which a process of the tester is shown as too busy."""
 
-_FIGURES = ("output_tokens_per_s", "requests_per_s", "attainment", "in_flight", "cpu", *SERVER_FIGURES)
+_FIGURES = ("output_tokens_per_s", "attainment", "in_flight", "cpu", *SERVER_FIGURES)
 _POINTS = 360
 _SHORTEST_AXIS = 30
 
@@ -85,7 +85,6 @@ def charts(history: History, config: Config, info: RunInfo) -> list[Chart]:
         spans.append(span("warm-up", 0, info.measured_from - info.start, shaded=True))
     axis = html_charts.TimeAxis(history.times, max(history.times[-1], _SHORTEST_AXIS), spans)
     figures = history.figures()
-    figures["ok_per_s"] = figures["requests_per_s"]
     failures = {kind: history.per_second(totals) for kind, totals in figures["failures"].items()}
     cpu = series("busiest process", "grey", html_charts.percents(figures["cpu"]), "area")
     return [

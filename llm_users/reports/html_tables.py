@@ -102,6 +102,8 @@ def figures(group: Group) -> list[Table]:
     for metric in _ROWS:
         if not (stats := group["metrics"].get(metric)) or (streamed and metric == "ms_per_output_token"):
             continue
+        if metric == "cached_tokens" and not stats["max"]:
+            continue
         row = [Cell(LABELS[metric] + ("" if metric.endswith("tokens") else " (ms)"))]
         row += [
             Cell(tables.statistic(group, metric, name), _interval(group, f"{metric}.{name}"))

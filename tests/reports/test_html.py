@@ -47,13 +47,16 @@ def test_nothing_is_loaded_from_elsewhere(swept):
     assert not re.search(r"@import|url\(", report_of(run_of([record()])))
 
 
-def test_tables_hold_the_summarys_figures_with_intervals_and_marks(swept):
+def test_headline_figures_have_intervals_unless_they_pool_several_loads(swept):
+    run = synthetic_run(duration=30)
+    median, interval = run.summary()["metrics"]["ttft_ms"]["p50"], run.summary()["intervals"]["ttft_ms.p50"]
+    expected = f"{number(median)} {number(interval['low'])} to {number(interval['high'])}"
+    assert Page(report_of(run)).row("TTFT (ms)")[3] == expected
+    assert swept[1].row("TTFT (ms)")[3] == number(swept[0]["metrics"]["ttft_ms"]["p50"])
+
+
+def test_tables_hold_the_summarys_figures_and_mark_few_samples(swept):
     summary, page = swept
-    median, interval = summary["metrics"]["ttft_ms"]["p50"], summary["intervals"]["ttft_ms.p50"]
-    assert (
-        page.row("TTFT (ms)")[3]
-        == f"{number(median)} {number(interval['low'])} to {number(interval['high'])}"
-    )
     few, many = (stage["metrics"]["ttft_ms"]["p99"] for stage in summary["stages"][::3])
     assert f"{number(few)}*" in page.row("5 requests/s")
     assert number(many) in page.row("30 requests/s")

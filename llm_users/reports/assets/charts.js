@@ -26,6 +26,18 @@ const Charts = (() => {
 
   const tick = (value) => (value == null ? "" : (value >= 10000 ? compact : precise).format(value));
 
+  /* Round numbers on a log scale, the fewer a decade the more decades there are. */
+  const LOG_AXIS = {
+    filter: (_, values) => values,
+    splits(plot, index, least, most) {
+      const decades = Math.log10(most / least);
+      const steps = decades > 3 ? [1] : decades > 1.2 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+      const first = Math.floor(Math.log10(least));
+      const powers = Array.from({ length: Math.ceil(decades) + 1 }, (_, i) => 10 ** (first + i));
+      return powers.flatMap((power) => steps.map((step) => step * power)).filter((at) => at >= least && at <= most);
+    },
+  };
+
   function label(plot, text, x, y, align, name) {
     const { ctx } = plot;
     ctx.font = canvasFont();
@@ -63,7 +75,7 @@ const Charts = (() => {
         dashed(plot, "grey", [left, box.top], [left, box.top + box.height]);
       }
       ctx.font = canvasFont();
-      const spellings = [span.label, span.label.replace(" requests/s", "/s"), span.label.replace(/ \D+$/, "")];
+      const spellings = [span.label.replace(" requests/s", "/s"), span.label.replace(/ \D+$/, "")];
       const text = spellings.find((spelling) => ctx.measureText(spelling).width < right - left - 4);
       if (text) label(plot, text, (left + right) / 2, box.top - 3 * uPlot.pxRatio, "center", "soft");
     }
@@ -162,15 +174,10 @@ const Charts = (() => {
       ticks: { show: false },
       values: (_, values) => values.map(tick),
     };
-    const logFilter = (_, values) => {
-      const decades = Math.log10(values.at(-1) / values[0]);
-      const keep = decades > 3 ? /^1e/ : /^[125]e/;
-      return values.map((value) => (decades <= 1 || keep.test(value.toExponential(0)) ? value : null));
-    };
     const x = { ...axis, size: 24, space: 64 };
     if (time) Object.assign(x, { incrs: TIME_STEPS, values: (_, values) => values.map(when) });
     else Object.assign(x, { label: spec.x_label, labelFont: FONT, labelSize: 16 });
-    if (spec.x_kind === "log") x.filter = logFilter;
+    if (spec.x_kind === "log") Object.assign(x, LOG_AXIS);
     return {
       width,
       height: time ? HEIGHT : HEIGHT + 40,
@@ -179,7 +186,7 @@ const Charts = (() => {
         x: { time: false, distr: spec.x_kind === "log" ? 3 : 1, range: () => state.zoomed ?? state.spec.x_range },
         y: { distr: spec.y_log ? 3 : 1, range: (_, least, most) => yRange(state.spec, least, most) },
       },
-      axes: [x, { ...axis, size: 48, space: 30, ...(spec.y_log ? { filter: logFilter } : {}) }],
+      axes: [x, { ...axis, size: 48, space: 30, ...(spec.y_log ? LOG_AXIS : {}) }],
       series: [
         { label: " ", value: (_, value) => (value == null ? "" : time ? when(value) : `at ${precise.format(value)}`) },
         ...spec.series.map((series) => line(series, spec)),
