@@ -102,6 +102,7 @@ def _check(target: Target) -> ServerInfo:
 
 def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
     """The target, with the first API that the server turns out to speak."""
+    apis: tuple[str, ...]
     if "target.api" in settings:
         apis = (settings["target.api"],)
     elif str(settings["target.url"]).lower().startswith(("grpc://", "grpcs://")):

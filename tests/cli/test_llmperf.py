@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,10 @@ import pytest
 from llm_users.cli import main
 from llm_users.config import Normal, load_config
 from llm_users.config.secrets import HUB_VARIABLES, credentials
-from tests.support import tokenizers
+from tests.support import runs, tokenizers
 from tests.support.mock import DONE, Mock, chat, response, stream, tgi, usage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/llmperf"
-RAN = (0, 3)  # 3 says that this machine was too busy for the timings.
 COMMAND = """--model HuggingFaceH4/zephyr-7b-beta --mean-input-tokens 550 --stddev-input-tokens 150
     --mean-output-tokens 150 --stddev-output-tokens 10 --max-num-completed-requests 2 --timeout 600
     --num-concurrent-requests 1 --results-dir result_outputs --llm-api huggingface
@@ -40,7 +40,7 @@ def clean_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "cwd")
 
 
-def llmperf(flags, statuses=RAN, **env):
+def llmperf(flags, statuses=runs.DONE, **env):
     command = [sys.executable, "-m", "llm_users", "llmperf", *shlex.split(flags)]
     done = subprocess.run(
         command, env=os.environ | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -120,7 +120,7 @@ def test_openai_failures_are_kept_and_a_second_run_loses_nothing():
     answers = iter([good, response(500, {"error": "boom"}), stream(chat("a")), good])
     with Mock(lambda _: next(answers)) as mock:
         env = {"OPENAI_API_BASE": f"{mock.url}/v1", "OPENAI_API_KEY": "made-up"}
-        llmperf(f"{SMALL} --max-num-completed-requests 3", (1, 3), **env)
+        llmperf(f"{SMALL} --max-num-completed-requests 3", runs.FELL_SHORT, **env)
         first = {path.name: path.read_bytes() for path in Path("out").iterdir()}
         llmperf(f"{SMALL} --max-num-completed-requests 1", **env)
 
@@ -230,3 +230,16 @@ def test_a_results_dir_that_is_a_file_stops_the_run_before_any_request():
     with Mock() as mock:
         assert "--results-dir" in llmperf(SMALL, (2,), OPENAI_API_BASE=mock.url)
     assert not mock.requests
+
+
+def test_ctrl_c_still_writes_llmperfs_files(simulator):
+    server = simulator("--ttft-ms", "50", "--tpot-ms", "1")
+    command = [sys.executable, "-m", "llm_users", "llmperf", *SMALL.split(), "--max-num-completed", "9999"]
+    process = runs.Process(command, Path.cwd(), "out", {"OPENAI_API_BASE": server.url})
+    try:
+        server.log(at_least=2)
+        process.signal(signal.SIGINT)
+        assert "timed out" not in process.wait(130).output
+    finally:
+        process.kill()
+    assert len(read("out/m_20_5_individual_responses.json")) == len(server.log())

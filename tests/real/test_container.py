@@ -11,8 +11,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -21,6 +19,7 @@ import yaml
 
 from llm_users import __version__
 from llm_users.config import load_config
+from tests.support import runs
 from tests.support.needs import need
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
@@ -194,13 +193,12 @@ def start(image, tmp_path):
 
 
 def wait_for(process, url, condition=lambda _: True):
-    deadline = time.monotonic() + 120
-    while time.monotonic() < deadline and process.poll() is None:
-        with suppress(OSError), urllib.request.urlopen(url, timeout=10) as reply:
-            if condition(json.load(reply)):
-                return
-        time.sleep(0.2)
-    pytest.fail(f"waited in vain for {url}")
+    def met():
+        assert process.poll() is None, f"{process.args} has ended"
+        status, text = runs.http(url)
+        return status == 200 and condition(json.loads(text))
+
+    runs.wait_for(met, 120, url)
 
 
 def stop(process):
@@ -230,7 +228,7 @@ def test_simulator_master_and_workers_run_and_stop_on_sigterm(image, start, plat
     wait_for(master, f"{web}/stats/requests", lambda stats: len(stats["workers"]) == 2)
     assert stop(spare) in (0, 143)
 
-    urllib.request.urlopen(f"{web}/swarm", b"user_count=4&spawn_rate=4", timeout=60).close()
+    assert runs.http(f"{web}/swarm", {"user_count": 4, "spawn_rate": 4})[0] == 200
     wait_for(master, f"{web}/stats/requests", lambda stats: stats["stats"][-1]["num_requests"] > 0)
     assert stop(master) == 143
     assert worker.wait(30) == 0, "a worker leaves with its master"

@@ -11,12 +11,12 @@ import pytest
 
 from llm_users import __version__
 from tests.support.needs import need
+from tests.support.runs import DONE
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 REPO = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
-RAN = (0, 3)  # 3 says that this machine was too busy for the timings, which are not the subject here.
 
 
 def call(*command, cwd, statuses=(0,), stdin=""):
@@ -73,7 +73,7 @@ def test_the_command_is_the_installed_one(installed, tmp_path):
 
 
 def test_demo(installed, tmp_path):
-    assert "simulated" in call(installed / "llm-users", "demo", cwd=tmp_path, statuses=RAN).lower()
+    assert "simulated" in call(installed / "llm-users", "demo", cwd=tmp_path, statuses=DONE).lower()
     (folder,) = tmp_path.glob("results/*")
     assert json.loads((folder / "summary.json").read_text())["requests"]["ok"] > 0
     assert "<script" in (folder / "report.html").read_text()
@@ -94,7 +94,7 @@ def test_a_load_test(installed, command, simulator, tmp_path):
         "workload: {input_tokens: 30, output_tokens: 10}\nload: {users: 2, requests: 6}\n"
     )
     program, *arguments = command.split()
-    call(installed / program, *arguments, cwd=tmp_path, statuses=RAN)
+    call(installed / program, *arguments, cwd=tmp_path, statuses=DONE)
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert summary["requests"]["ok"] == len(server.log()) == 6
     assert summary["metrics"]["output_tokens"]["mean"] == 10
