@@ -61,7 +61,7 @@ class Pulse:
     Timing the loop's own work would not do: a process can be frozen inside the poll.
     """
 
-    __slots__ = ("_before", "_last", "_timer", "_users", "offset", "since")
+    __slots__ = ("_before", "_last", "_loop", "_timer", "_users", "offset", "since")
 
     def __init__(self) -> None:
         self.offset = wall_offset()
@@ -69,20 +69,25 @@ class Pulse:
         """Whatever is read now came after this time, or the loop would have read it already."""
         self._timer: Any = None
         self._users = 0
+        self._loop: dict[str, Any] = {}  # `setdefault` claims it atomically.
 
     def __enter__(self) -> None:
+        loop = gevent.get_hub().loop
+        if self._loop.setdefault("owner", loop) is not loop:
+            return  # A query from a second thread. Load is sent from one alone.
         self._users += 1
         if self._users == 1:
-            loop = gevent.get_hub().loop
             self.offset = wall_offset()
             self.since = self._last = self._before = time.monotonic()
             self._timer = loop.timer(_BEAT, _BEAT, ref=False, priority=loop.MAXPRI)
             self._timer.start(self._beat, update=True)
 
     def __exit__(self, *_: object) -> None:
-        self._users -= 1
-        if not self._users:
-            self._timer.close()
+        if self._loop.get("owner") is gevent.get_hub().loop and self._users:
+            self._users -= 1
+            if not self._users:
+                self._timer.close()
+                self._loop.clear()
 
     def watched_until(self) -> float:
         """Now, or the start of the pause that the loop is just coming out of."""

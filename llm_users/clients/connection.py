@@ -13,7 +13,8 @@ from llm_users.clients import failures
 from llm_users.clients.clock import PULSE, TIMESPEC, wall_offset
 from llm_users.clients.dial import Tls
 from llm_users.clients.failures import Failure, os_failure
-from llm_users.clients.reply import Reply
+from llm_users.clients.per_loop import read_buffer
+from llm_users.clients.reply import LateRead, Reply
 from llm_users.limits import MIB, REPLY_BYTES
 from llm_users.record import TOUCHED_MS
 
@@ -22,9 +23,6 @@ _READ, _WRITE = 1, 2
 _SIOCOUTQ = 0x5411
 _DATA_SEGMENTS_IN = struct.Struct("152xI")
 
-# One buffer serves every connection, as what is read is parsed before the next read.
-_BUFFER = memoryview(bytearray(256 * 1024))
-_BUFFERS = (_BUFFER,)
 _seconds_and_nanos = TIMESPEC.unpack
 
 
@@ -49,8 +47,8 @@ class Session(Protocol):
 
 class Connection:
     __slots__ = (
-        "_backlog", "_floor", "_merges", "_on_close", "_reader", "_reads", "_receive", "_sock", "_tls",
-        "_writer", "closed", "idle_since", "reply", "session", "setup", "unread",
+        "_backlog", "_buffers", "_floor", "_merges", "_on_close", "_reader", "_reads", "_receive", "_sock",
+        "_tls", "_writer", "closed", "idle_since", "reply", "session", "setup", "unread",
     )  # fmt: skip
 
     def __init__(
@@ -62,6 +60,7 @@ class Connection:
     ) -> None:
         self._sock, self._tls, self._on_close = sock, tls, on_close
         self._receive: Callable[..., Any] = getattr(sock, "recvmsg_into", self._receive_unstamped)
+        self._buffers = (read_buffer(),)
         self._backlog = bytearray()
         self._writer: Any = None
         self._floor = monotonic()
@@ -78,7 +77,7 @@ class Connection:
         self.session = open_session(self)
 
     def start(self, call: Any, reply: Reply) -> None:
-        self._merged()
+        self._segments()
         self.reply = reply
         self._floor = reply.mark_sent()
         if self.closed:
@@ -111,7 +110,7 @@ class Connection:
     def read(self) -> None:
         """Take what has arrived. This is the hot path: it runs once for each token."""
         try:
-            size, stamps, _, _ = self._receive(_BUFFERS, 32)
+            size, stamps, _, _ = self._receive(self._buffers, 32)
         except BlockingIOError:
             return
         except OSError as error:
@@ -123,7 +122,9 @@ class Connection:
         self._reads += 1
         reply, tls = self.reply, self._tls
         try:
-            data = tls.decrypt(_BUFFER[:size]) if tls else _BUFFER[:size]
+            data: bytes | memoryview = self._buffers[0][:size]
+            if tls:
+                data = tls.decrypt(data)
             if reply is None:
                 if data:
                     self.session.feed(data)
@@ -162,22 +163,23 @@ class Connection:
         first, was_done = len(reply.times), reply.done
         self.session.feed(data)
         count = len(reply.times) - first
-        if was_done:
+        if was_done or (stamped and count < (1 if reply.whole or reply.done else 2)):
             return
-        if not stamped or ((count > 1 or (count and (reply.whole or reply.done))) and self._merged()):
-            reply.late_reads.append((first, count, reply.now - PULSE.since, stamped))
+        segments = self._segments()
+        if segments != 1 or not stamped:
+            reply.late_reads.append(LateRead(first, count, reply.now - PULSE.since, stamped, segments))
 
-    def _merged(self) -> bool:
-        """Whether some read since the last call held several segments. True where the OS cannot say."""
+    def _segments(self) -> int | None:
+        """The most segments that a read since the last call can have held, where the OS tells."""
         if sys.platform != "linux":
-            return True
+            return None
         try:
             info = self._sock.getsockopt(_socket.IPPROTO_TCP, _socket.TCP_INFO, _DATA_SEGMENTS_IN.size)
             (segments,) = _DATA_SEGMENTS_IN.unpack(info)
         except (OSError, struct.error):
-            return True
+            return None
         before, self._merges = self._merges, segments - self._reads
-        return not segments or self._merges != before
+        return self._merges - before + 1 if segments and self._merges >= before else None
 
     def _receive_unstamped(self, buffers: tuple[memoryview], _: int) -> tuple[int, None, int, None]:
         return self._sock.recv_into(buffers[0]), None, 0, None

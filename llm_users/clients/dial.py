@@ -14,6 +14,7 @@ from gevent.lock import Semaphore
 from llm_users.clients import failures
 from llm_users.clients.clock import ask_for_timestamps
 from llm_users.clients.failures import Failure, os_failure
+from llm_users.clients.per_loop import handshake_threads
 from llm_users.clients.route import Route
 
 _NAME_LIFE = 10.0
@@ -37,25 +38,27 @@ class Tls:
         self.ended = False
 
     def shake_hands(self, sock: _socket.socket, url: str) -> None:
-        while True:
-            try:
-                self._ssl.do_handshake()
-            except self._errors.SSLWantReadError:
-                _send(sock, self._outgoing.read())
-                if not (data := _receive(sock)):
-                    raise Failure(failures.TLS_ERROR, f"{url} hung up during the TLS handshake") from None
-                self._incoming.write(data)
-            except self._errors.SSLCertVerificationError as error:
-                raise Failure(
-                    failures.TLS_ERROR,
-                    f"The certificate of {url} was refused: {error.verify_message}. Name its CA in "
-                    "target.ca_file, or set target.verify_tls: false.",
-                ) from None
-            except self._errors.SSLError as error:
-                raise _tls_failure(error.reason) from None
-            else:
-                _send(sock, self._outgoing.read())
-                return
+        while isinstance(error := handshake_threads().apply(self._step), self._errors.SSLWantReadError):
+            _send(sock, self._outgoing.read())
+            if not (data := _receive(sock)):
+                raise Failure(failures.TLS_ERROR, f"{url} hung up during the TLS handshake")
+            self._incoming.write(data)
+        if isinstance(error, self._errors.SSLCertVerificationError):
+            raise Failure(
+                failures.TLS_ERROR,
+                f"The certificate of {url} was refused: {error.verify_message}. Name its CA in "
+                "target.ca_file, or set target.verify_tls: false.",
+            )
+        if error is not None:
+            raise _tls_failure(error.reason)
+        _send(sock, self._outgoing.read())
+
+    def _step(self) -> Exception | None:
+        try:
+            self._ssl.do_handshake()
+        except self._errors.SSLError as error:
+            return error.with_traceback(None)
+        return None
 
     def encrypt(self, data: bytes) -> bytes:
         self._ssl.write(data)

@@ -102,7 +102,7 @@ def _output_tokens(
 def lateness(reply: Reply) -> float:
     """The most seconds by which we may have moved the send, the first token or the last."""
     times, worst = reply.times, reply.lag
-    for first, count, unwatched, stamped in reply.late_reads:
+    for first, count, unwatched, stamped, _ in reply.late_reads:
         is_last = first + count == len(times)
         if not stamped:
             if (count and first == 0) or is_last:
@@ -125,6 +125,7 @@ def looks_buffered(reply: Reply) -> bool:
     times = reply.times
     starts = range(0, len(times) - _BURST + 1, len(times) // 24 + 1)
     bursts = [start for start in starts if times[start + _BURST - 1] - times[start] < _BURST_SECONDS]
-    for first, count, _, _ in reply.late_reads if bursts else ():
-        bursts = [start for start in bursts if not first - _BURST < start < first + count]
+    for read in reply.late_reads if bursts else ():
+        if read.segments is None or read.events < _BURST * read.segments:
+            bursts = [start for start in bursts if not read.first - _BURST < start < read.first + read.events]
     return bool(bursts) and 4 * len(bursts) >= len(starts)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from time import monotonic
+from typing import NamedTuple
 
 import gevent
 from gevent.event import Event
@@ -11,11 +12,19 @@ from gevent.event import Event
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure
 
-LateRead = tuple[int, int, float, bool]
-"""The index of its first token event, their number, the seconds unwatched, and if it was stamped."""
-
 _log = logging.getLogger(__name__)
 _CUTS = (failures.STREAM_CUT, failures.CONNECTION_RESET, failures.STALLED, failures.TIMEOUT)
+
+
+class LateRead(NamedTuple):
+    """A read that came after a pause of ours, and the token events in it."""
+
+    first: int
+    events: int
+    unwatched: float
+    """The seconds from the start of the pause to the time that the read was given."""
+    stamped: bool
+    segments: int | None = None
 
 
 class Reply:

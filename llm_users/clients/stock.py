@@ -6,7 +6,7 @@ from time import monotonic
 import gevent
 
 from llm_users.clients.clock import PULSE, sleep_until
-from llm_users.clients.reply import Reply
+from llm_users.clients.reply import LateRead, Reply
 from llm_users.record import TOUCHED_MS
 from llm_users.request import Request
 
@@ -50,4 +50,4 @@ def arrived(reply: Reply) -> None:
     """Time a response. With no help from the kernel, any pause of ours has moved it."""
     reply.now = monotonic()
     if (unwatched := reply.now - PULSE.since) > TOUCHED_MS / 1000:
-        reply.late_reads.append((len(reply.times), 1, unwatched, False))
+        reply.late_reads.append(LateRead(len(reply.times), 1, unwatched, stamped=False))

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gevent
 import pytest
@@ -68,6 +69,15 @@ def test_client_limits_the_load_150_streams_at_once():
         sending = gevent.joinall([gevent.spawn(client.send, REQUEST) for _ in range(150)])
     assert {each.value.status for each in sending} == {"ok"}
     assert mock.peak == 150
+
+
+def test_clients_in_several_threads_do_not_mix_their_replies():
+    def script(seen):
+        return stream(*[chat(seen.json["model"])] * 300, chat(finish="stop"))
+
+    with Mock(script) as mock, ThreadPoolExecutor(4) as threads:
+        texts = list(threads.map(lambda model: send(mock.url, model=model).text, "abcdefgh"))
+    assert texts == [model * 300 for model in "abcdefgh"]
 
 
 def test_a_request_leaves_when_due_on_a_spare_connection():

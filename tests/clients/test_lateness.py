@@ -13,7 +13,7 @@ import pytest
 from llm_users.clients import connection, dial
 from llm_users.clients.clock import PULSE
 from llm_users.clients.recording import lateness, looks_buffered
-from llm_users.clients.reply import Reply
+from llm_users.clients.reply import LateRead, Reply
 from tests.support.clients import REQUEST, client_for, play, until
 from tests.support.mock import DONE, STREAM_HEAD, Mock, chat, chunk, stream
 
@@ -53,6 +53,11 @@ def test_a_late_read_of_merged_segments_is_touched_and_not_buffered():
     record, _ = held_up(*stream(*[0.005, chat("a ")] * 20, STOP, DONE))
     assert record.late_ms > 90
     assert (record.touched, record.buffered) == (True, False)
+
+
+def test_a_late_read_does_not_hide_buffering():
+    record, _ = held_up(*stream(chat("a ") * 40 + STOP + DONE))
+    assert record.buffered
 
 
 def test_the_closing_burst_is_not_touched():
@@ -104,7 +109,7 @@ def test_a_step_of_the_wall_clock_moves_no_figure(monkeypatch, step):
 def test_how_far_a_late_read_can_have_moved_a_request(times_ms, late_read, expected_ms):
     reply = Reply()
     reply.times = [each / 1000 for each in times_ms]
-    reply.late_reads = [(*late_read[:2], late_read[2] / 1000, True)]
+    reply.late_reads = [LateRead(*late_read[:2], late_read[2] / 1000, stamped=True)]
     assert lateness(reply) * 1000 == pytest.approx(expected_ms)
 
 
