@@ -59,6 +59,8 @@ def main(argv: list[str]) -> int:
         (args.html, lambda: html.render_comparison(comparison)),
         (args.json, lambda: folder.json_text(comparison)),
     )
-    if not exported:
+    if exported:
+        console.print_warnings(comparison["warnings"])
+    else:
         console.print_comparison(comparison)
     return int(comparison["exit_status"])

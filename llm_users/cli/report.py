@@ -12,7 +12,7 @@ def main(argv: list[str]) -> int:
         parser.add_argument(f"--{flag}", metavar="FILE", nargs="?", const="-", help=about)
     args = parser.parse_args(argv)
 
-    from llm_users.reports import console, exports, folder, stored
+    from llm_users.reports import console, exports, folder, stored, tables
 
     path = stored.results_folder(args.folder)
     search = stored.read_search(path)
@@ -22,7 +22,9 @@ def main(argv: list[str]) -> int:
         (args.csv, lambda: exports.summary_csv(summary)),
         (args.markdown, lambda: exports.summary_markdown(summary, search)),
     )
-    if not exported:
+    if exported:
+        console.print_warnings(tables.warnings(summary, search))
+    else:
         console.print_summary(summary, path, search)
     if results.problem:
         raise InputError(f"{results.problem} Make room, or copy the folder to where it can be written.")

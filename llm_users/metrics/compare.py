@@ -16,12 +16,11 @@ from llm_users.metrics.histogram import Json, tidy
 from llm_users.metrics.intervals import CONFIDENCE, student_t, wilson
 from llm_users.metrics.tally import FORMAT
 from llm_users.metrics.wording import LABELS, number, percent
+from llm_users.record import TOUCHED_MS
 
 BETTER, WORSE, SAME, UNDECIDED = "better", "worse", "same", "too little data"
 
 _THROUGHPUT, _ERROR_RATE = "output_tokens_per_s", "error_rate"
-_RESOLUTION_MS = {"ttft_ms": 1.0, "e2e_ms": 1.0}
-"""A change below the precision of our clock is none, whatever share of a tiny figure it is."""
 _MEDIAN_WEIGHT = 4
 """Medians are the best evidence, so they get more of the allowed chance of a false alarm."""
 _ERROR_MARGIN = 0.01
@@ -84,6 +83,14 @@ def _estimate(name: str, sides: Sequence[Sequence[Json]]) -> _Estimate | None:
     return _Estimate(means[1] - means[0], math.sqrt(variance), variance**2 / slack if slack else math.inf)
 
 
+def _resolution_ms(name: str) -> float:
+    """A change that the tester itself could make is none, whatever share of a small figure it is."""
+    metric, _, stat = name.partition(".")
+    if metric not in ("ttft_ms", "itl_ms", "e2e_ms"):
+        return 0
+    return 1 if stat == "p50" else TOUCHED_MS
+
+
 def _judge_ratio(figure: Json, estimate: _Estimate | None, confidence: float, tolerance: float) -> None:
     base, new = figure["base"], figure["new"]
     if base and new is not None:
@@ -94,7 +101,7 @@ def _judge_ratio(figure: Json, estimate: _Estimate | None, confidence: float, to
     figure["low"], figure["high"] = (tidy(math.expm1(estimate.change + side)) for side in (-reach, reach))
     sign = -1 if figure["higher_is_better"] else 1
     least, harm, most = sorted(sign * figure[key] for key in ("low", "change", "high"))
-    margin = max(tolerance, _RESOLUTION_MS.get(figure["name"].split(".")[0], 0) / base)
+    margin = max(tolerance, _resolution_ms(figure["name"]) / base)
     if harm > margin and least > 0:
         figure["verdict"] = WORSE
     elif harm < -margin and most < 0:

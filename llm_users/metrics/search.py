@@ -10,8 +10,8 @@ from llm_users.metrics.tally import FORMAT
 from llm_users.metrics.wording import load_of, number, percent, plural
 
 _PRECISION = 1.05
-_RUNAWAY = 0.25
-"""Latency growth, in seconds a second, that no settling down explains."""
+_RUNAWAY = 1.25
+"""A rate this many times what the server completes is no burst, and no settling down."""
 _MOST_UNFINISHED = 0.1
 _FEW_REQUESTS = 100
 
@@ -80,7 +80,7 @@ class Search:
                 return self._shortfall(stage)
         e2e = stage["metrics"]["e2e_ms"]
         settled = done > 1 / 3 and e2e and stage["duration_s"] > 5 * e2e["min"] / 1000
-        if stage["rate"] and settled and queue["growing"] and queue["growth"] > _RUNAWAY:
+        if stage["rate"] and settled and queue["growing"] and stage["rate"] > _RUNAWAY * _served(queue):
             return self._shortfall(stage)
         return None
 

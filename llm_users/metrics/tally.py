@@ -154,6 +154,8 @@ class Tally:
 
     def _load(self) -> str:
         load, stages = self.config.load, self.run.stages
+        if self.run.shape:
+            return f"the shape {self.run.shape}"
         if stages:
             return load_of_window(stages[0]) if len(stages) == 1 else plural(len(stages), "stage")
         if load.rate is not None:

@@ -14,7 +14,8 @@ _BUFFERED = 0.05
 
 
 def exit_status(summary: Json) -> Exit:
-    if not summary["generator"]["trusted"]:
+    """Lost records are the tester's fault, and may have been the failures: such a run cannot pass."""
+    if not summary["generator"]["trusted"] or summary["status"] == "incomplete":
         return Exit.UNTRUSTED
     return Exit.OK if summary["slo"]["met"] and summary["requests"]["ok"] else Exit.FELL_SHORT
 

@@ -82,14 +82,14 @@ class _Page:
         for note in table.note.splitlines():
             self.line(note, "dim")
 
-    def conclude(self, warnings: list[str], status: Exit, verdict: str, *, sure: bool = True) -> None:
+    def conclude(self, warnings: list[str], status: Exit, verdict: str, caveat: str | None) -> None:
         """Last, where the eye lands when a command ends."""
         self.line()
         for warning in warnings:
             self.line(warning, label="warning: ", label_style="bold yellow")
         if warnings:
             self.line()
-        word, colour = _VERDICTS[status] if sure or status else ("UNDECIDED", "yellow")
+        word, colour = (caveat, "yellow") if caveat else _VERDICTS[status]
         self.line(verdict, "bold", f"{word}: ", f"bold {colour}")
 
     def path(self, label: str, path: Path) -> None:
@@ -106,7 +106,9 @@ def print_summary(summary: Json, path: str | Path | None, search: Json | None = 
     for name, text in tables.facts(summary, search).items():
         page.line(text, label=f"{name:<12}")
     status = search_status(search) if search else exit_status(summary)
-    page.conclude(tables.warnings(summary, search), status, (search or summary)["verdict"])
+    cut_short = summary["status"] != "complete" and summary["generator"]["trusted"]
+    caveat = summary["status"].upper() if cut_short else None
+    page.conclude(tables.warnings(summary, search), status, (search or summary)["verdict"], caveat)
     if path is not None:
         report = Path(path) / REPORT
         page.path(*(("Report", report) if report.is_file() else ("Results", Path(path))))
@@ -117,5 +119,12 @@ def print_comparison(comparison: Json) -> None:
     for side in ("base", "new"):
         page.line(", ".join(comparison[side]), label=f"{side:<6}")
     page.table(tables.comparison(comparison))
-    status, sure = Exit(comparison["exit_status"]), comparison["result"] != UNDECIDED
-    page.conclude(comparison["warnings"], status, comparison["verdict"], sure=sure)
+    status = Exit(comparison["exit_status"])
+    caveat = "UNDECIDED" if comparison["result"] == UNDECIDED and status == Exit.OK else None
+    page.conclude(comparison["warnings"], status, comparison["verdict"], caveat)
+
+
+def print_warnings(warnings: list[str]) -> None:
+    """For when standard output holds an export."""
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -68,7 +68,7 @@ class ResultsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: str | None = None
-        self._unwritten = 0
+        self._written = self._unwritten = 0
         self._files: dict[Path, FileIO] = {}
 
     @classmethod
@@ -121,10 +121,14 @@ class ResultsFolder:
         if self._unwritten:
             run = msgspec.structs.replace(run, status="incomplete")
         # No fsync: this is called on the loop that reads tokens.
-        self._replace(stored.RUN, json_text(msgspec.to_builtins(run)), sync=False)
+        self._replace(
+            stored.RUN, json_text(msgspec.to_builtins(run) | {"records": self._written}), sync=False
+        )
 
     def append(self, lines: bytes) -> None:
-        if not self._attempt(stored.REQUESTS, lambda path: self._extend(path, lines)):
+        if self._attempt(stored.REQUESTS, lambda path: self._extend(path, lines)):
+            self._written += lines.count(b"\n")
+        else:
             self._unwritten += lines.count(b"\n")
 
     def append_server(self, sample: Json) -> None:

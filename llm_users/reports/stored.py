@@ -28,7 +28,6 @@ SUMMARY = "summary.json"
 SEARCH = "search.json"
 REPORT = "report.html"
 
-_DEFAULT_DURATION = 60
 _BATCH = 1024
 _LONGEST_LINE = 64 * MIB
 _MOST_STAGES = 10_000
@@ -104,7 +103,8 @@ def read_records(path: str | Path, torn: list[int] | None = None) -> Iterator[li
             raise refusal(number, error) from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             broken = number, error
-            if not line.lstrip().startswith((b"{", b"\0")):
+            closed = line.rstrip(b" ,").endswith(b"}") and "truncated" not in str(error)
+            if closed or not line.lstrip().startswith((b"{", b"\0")):
                 raise refusal(number, error) from None
         if len(batch) == _BATCH:
             yield batch
@@ -182,8 +182,8 @@ def _recover(folder: Path, config: Config, run: RunInfo | None) -> RunInfo:
         )
         if load.stages:
             run.measured_to = run.measured_from + sum(stage.duration for stage in load.stages)
-        elif not spans and (load.duration or not (load.requests or config.workload.trace)):
-            run.measured_to = run.measured_from + (load.duration or _DEFAULT_DURATION)
+        elif not spans and load.duration:
+            run.measured_to = run.measured_from + load.duration
     planned = _planned_stages(config, run.measured_from)
     for index in range(len(run.stages), max(spans, default=-1) + 1):
         begin = run.stages[-1].end or run.stages[-1].start if run.stages else run.measured_from
@@ -208,9 +208,13 @@ def load(path: str | Path) -> Tally:
         raise InputError(f"{folder / RUN} is damaged: {error}. Restore it, or delete it.") from None
     if run is None or (run.status == "incomplete" and (config.load.stages or config.search)):
         run = _recover(folder, config, run)
-    tally, torn = Tally(config, run), list[int]()
+    tally, torn, found = Tally(config, run), list[int](), 0
     for batch in read_records(folder, torn):
         tally.add(batch)
+        found += len(batch)
+    if stored and isinstance(written := stored.get("records"), int) and found < written:
+        run.status = "incomplete"
+        run.warnings.append(f"{REQUESTS} holds only {found:,} of the {written:,} records written to it.")
     if torn:
         run.status = "incomplete"
         run.warnings.append(f"The last line of {REQUESTS}, line {torn[0]}, is torn and was left out.")

@@ -126,9 +126,9 @@ def _requests(summary: Json) -> str:
     return "; ".join([line, *(f"{count:,} {what}" for what, count in others.items() if count)])
 
 
-def _throughput(figures: Json) -> str:
-    units = {"output_tokens": "output tokens", "input_tokens": "input tokens", "requests": "requests"}
-    return ", ".join(f"{number(figures[f'{key}_per_s'])} {unit}/s" for key, unit in units.items())
+def _throughput(figures: Json, *, requests: bool = True) -> str:
+    keys = ["output_tokens", "input_tokens", *["requests"] * requests]
+    return ", ".join(f"{number(figures[f'{key}_per_s'])} {key.replace('_', ' ')}/s" for key in keys)
 
 
 def _cost(cost: Json | None) -> str:
@@ -186,7 +186,9 @@ def facts(summary: Json, search: Json | None) -> dict[str, str]:
         found["Throughput"] = _throughput(summary["throughput"]) if summary["requests"]["ok"] else ""
         found |= {"SLO": _slo(summary["slo"]), "Cost": _cost(summary["cost"])}
     else:
-        found["At capacity"] = _throughput(search["throughput"]) if search["throughput"] else ""
+        found["At capacity"] = (
+            _throughput(search["throughput"], requests=False) if search["throughput"] else ""
+        )
         found |= {"SLO": _bounds(summary["slo"]), "Cost": _cost(search["cost"])}
     found["Tokens"] = _tokens(summary["tokens"])
     found["Tester"] = _tester(summary["generator"]) if search is None else ""

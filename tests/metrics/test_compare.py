@@ -35,9 +35,9 @@ def test_false_alarms_and_power_on_correlated_runs():
     """docs/slo.md quotes these two counts."""
     alarms = caught = 0
     for pair in range(PAIRS):
-        base = result(3 * pair)
-        alarms += compared(base, result(3 * pair + 1))["result"] == "worse"
-        caught += compared(base, result(3 * pair + 2, slowdown=1.15))["result"] == "worse"
+        base = result(pair)
+        alarms += compared(base, result(pair + 1))["result"] == "worse"
+        caught += compared(base, result(1000 + pair, slowdown=1.15))["result"] == "worse"
     print(f"{alarms} false alarms and {caught} slowdowns caught, in {PAIRS} pairs each")
     assert alarms <= 0.05 * PAIRS
     assert caught >= 0.9 * PAIRS
@@ -78,6 +78,14 @@ def test_repeats_show_the_noise_between_runs():
     assert compared(runs(1), runs(1.15))["result"] == "worse"
     assert compared(runs(0.8, 1, 1.25), runs(0.92, 1.15, 1.44))["result"] == "too little data"
     assert compared(runs(0.99, 1, 1.01), runs(1.14, 1.15, 1.16))["result"] == "worse"
+
+
+def test_a_change_within_the_testers_precision_is_none():
+    def steady(ttft):
+        return result_of(run_of([record(at / 10, ttft) for at in range(100)]))
+
+    assert verdicts(compared(steady(2), steady(2.8)))["ttft_ms.p50"] == "same"
+    assert verdicts(compared(steady(2), steady(3.2)))["ttft_ms.p50"] == "worse"
 
 
 def test_more_errors_are_a_regression():

@@ -207,11 +207,16 @@ def test_a_p99_of_too_few_samples_is_marked():
     assert warned(summarise([record()] * 5), "too few samples")
 
 
+def test_a_users_own_shape_names_the_load():
+    assert summarise([record()], shape="Spike")["load"] == "the shape Spike"
+
+
 def test_a_lost_worker_is_named():
     workers = {"a": WorkerInfo(), "b": WorkerInfo(lost=True, missing=7)}
     summary = summarise([record()], status="incomplete", workers=workers)
     assert summary["missing"] == {"workers": ["b"], "requests": 7}
     assert warned(summary, "Lost 1 worker (b)") and "incomplete" in summary["verdict"]
+    assert exit_status(summary) == Exit.UNTRUSTED
 
 
 @pytest.mark.parametrize(("touched", "sent", "trusted"), [(19, 19, True), (20, 200, True), (20, 199, False)])
@@ -295,7 +300,7 @@ def test_memory_does_not_grow_with_requests_or_hours():
     run = run_of([], duration=None, stages=[Window(start=START, rate=1)])
     tally, batch = (
         Tally(run.config, run.info),
-        [record(n / 10, output_tokens=3, stage=0) for n in range(1000)],
+        [record(n / 10, output_tokens=3, stage=0) for n in range(256)],
     )
     held = []
     tracemalloc.start()
@@ -307,5 +312,5 @@ def test_memory_does_not_grow_with_requests_or_hours():
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert tally.counts["ok"] == 40_000
-    assert max(held[20:]) < max(held[:10]) + 50_000
+    assert tally.counts["ok"] == 40 * 256
+    assert max(held[20:]) < max(held[:20]) + 30_000

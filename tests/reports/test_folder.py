@@ -109,6 +109,19 @@ def test_what_run_json_does_not_say_is_worked_out(run, folder, lose):
     ]
 
 
+def test_a_whole_last_line_that_is_wrong_is_not_taken_for_torn(folder):
+    rewrite(folder / "requests.jsonl", lambda data: data.rstrip()[:-1] + b",}\n")
+    with pytest.raises(InputError, match="not the record of a request"):
+        load(folder)
+
+
+def test_a_file_that_lost_lines_is_noticed(run, folder):
+    (folder / "requests.jsonl").write_bytes(b"")
+    summary = load(folder).summary()
+    assert summary["status"] == "incomplete"
+    assert f"only 0 of the {len(run.records)} records" in summary["warnings"][0]
+
+
 def test_a_newer_format_is_refused(folder):
     (folder / "run.json").write_text('{"format": 2, "start": "otherwise"}')
     with pytest.raises(InputError, match=r"format 2.*upgrade"):
