@@ -8,7 +8,7 @@ from typing import Any
 import gevent
 
 from llm_users.clients import failures
-from llm_users.clients.api import Progress, ServerInfo, load_api
+from llm_users.clients.api import Progress, ServerInfo, Transport, load_api
 from llm_users.clients.failures import Failure, error_words
 from llm_users.clients.http1 import Call, Headers, http_pool
 from llm_users.clients.reply import Reply
@@ -101,22 +101,32 @@ class _Page:
 
 def get(target: Target, address: Address, timeout: float = CHECK_TIMEOUT) -> tuple[int, bytes]:
     """Like `fetch`, but raises Failure."""
-    own, page, reply = target_address(target), _Page(), Reply(timeout=timeout)
+    own, page = target_address(target), _Page()
     trusted = address.host == own.host and (address.tls or not own.tls)
     call = Call(address.path, None, page, on_status=page.keep)
-    pool = http_pool(target, address, lambda *_: call, anonymous=not trusted)
+    ask_once(target, http_pool(target, address, lambda *_: call, anonymous=not trusted), timeout, address.url)
+    return page.status, page.body
+
+
+def run_once(transport: Transport, reply: Reply) -> None:
+    """Make the transport's one call, and close it. Any failure is left in the reply."""
     try:
-        pool.run(Request(), reply)
+        transport.run(Request(), reply)
     except Failure as failure:
         reply.fail(failure)
     finally:
-        pool.close()
-    if reply.failure is None:
-        return page.status, page.body
-    if reply.failure.name != failures.TIMEOUT:
+        transport.close()
+
+
+def ask_once(target: Target, transport: Transport, timeout: float | None = None, url: str = "") -> None:
+    """`run_once` for a question that generates nothing. Raises Failure."""
+    reply = Reply(timeout=timeout or min(CHECK_TIMEOUT, target.timeout))
+    run_once(transport, reply)
+    if reply.failure is not None and reply.failure.name == failures.TIMEOUT:
+        name = failures.CONNECT_FAILED if reply.sent is None else failures.TIMEOUT
+        raise Failure(name, f"No answer from {url or target_address(target).url} in {reply.timeout:g} s")
+    if reply.failure is not None:
         raise reply.failure
-    name = failures.CONNECT_FAILED if reply.sent is None else failures.TIMEOUT
-    raise Failure(name, f"No answer from {address.url} in {timeout:g} s")
 
 
 def wait_until_ready(target: Target, progress: Progress, not_ready: Callable[[], str | None]) -> None:

@@ -14,14 +14,14 @@ import gevent.monkey
 import numpy as np
 
 from llm_users.clients.api import Progress, overlay
-from llm_users.clients.checks import check_server, scrubber
+from llm_users.clients.checks import check_server, run_once, scrubber
 from llm_users.clients.failures import Failure, is_refusal
 from llm_users.clients.reply import Reply
 from llm_users.clients.triton.answers import NemoAnswer, Outputs, sentences
 from llm_users.clients.triton.backends import Inference
 from llm_users.clients.triton.checks import wait_for_start
 from llm_users.clients.triton.model import Model
-from llm_users.clients.triton.wires import run_once, wire
+from llm_users.clients.triton.wires import wire
 from llm_users.config import Target, load_config
 from llm_users.errors import InputError
 from llm_users.text import one_line

@@ -6,13 +6,14 @@ from google.protobuf.message import DecodeError
 
 from llm_users.clients import failures
 from llm_users.clients.api import Transport
+from llm_users.clients.checks import ask_once
 from llm_users.clients.failures import Failure
 from llm_users.clients.grpc_pool import grpc_pool
 from llm_users.clients.grpc_wire import Call
 from llm_users.clients.reply import Reply
 from llm_users.clients.triton.answers import NemoAnswer, TextAnswer, array, model_failure, strings
 from llm_users.clients.triton.protos import protos
-from llm_users.clients.triton.wires import Plan, ask_once, base_address
+from llm_users.clients.triton.wires import Plan, base_address
 from llm_users.config import Target
 from llm_users.limits import EVENT_BYTES, REPLY_BYTES
 from llm_users.request import Request

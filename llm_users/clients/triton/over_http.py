@@ -8,7 +8,7 @@ import msgspec
 
 from llm_users.clients import failures
 from llm_users.clients.api import DECODE_ERRORS, Transport, decode_leniently, encode_json, unexpected
-from llm_users.clients.checks import CHECK_TIMEOUT, get
+from llm_users.clients.checks import CHECK_TIMEOUT, ask_once, get
 from llm_users.clients.failures import Failure, error_words
 from llm_users.clients.http1 import Call, Headers, Parser, http_failure, http_pool
 from llm_users.clients.reply import Reply
@@ -19,7 +19,7 @@ from llm_users.clients.triton.answers import (
     model_failure,
     names_unknown_model,
 )
-from llm_users.clients.triton.wires import Plan, ask_once, base_address
+from llm_users.clients.triton.wires import Plan, base_address
 from llm_users.config import Target
 from llm_users.request import Request
 

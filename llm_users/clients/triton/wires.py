@@ -5,10 +5,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from llm_users.clients import failures
 from llm_users.clients.api import Transport
-from llm_users.clients.checks import CHECK_TIMEOUT, target_address
-from llm_users.clients.failures import Failure
+from llm_users.clients.checks import target_address
 from llm_users.clients.reply import Reply
 from llm_users.clients.route import Address
 from llm_users.clients.triton.backends import Inference
@@ -41,24 +39,3 @@ def base_address(target: Target) -> Address:
     """The target's address with any prefix, but without Triton's own route if that was pasted too."""
     address = target_address(target)
     return address._replace(path=re.sub(r"/v2(/models(/[^/]+(/\w+)?)?)?$", "", address.path))
-
-
-def run_once(transport: Transport, reply: Reply) -> None:
-    """Make the transport's one call, and close it. Any failure is left in the reply."""
-    try:
-        transport.run(Request(), reply)
-    except Failure as failure:
-        reply.fail(failure)
-    finally:
-        transport.close()
-
-
-def ask_once(target: Target, transport: Transport) -> None:
-    """`run_once` for a question before a run. Raises Failure."""
-    reply = Reply(timeout=min(CHECK_TIMEOUT, target.timeout))
-    run_once(transport, reply)
-    if reply.failure is not None and reply.failure.name == failures.TIMEOUT:
-        name = failures.CONNECT_FAILED if reply.sent is None else failures.TIMEOUT
-        raise Failure(name, f"No answer from {target_address(target).url} in {reply.timeout:g} s")
-    if reply.failure is not None:
-        raise reply.failure
