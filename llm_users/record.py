@@ -107,7 +107,7 @@ def pack_gaps(times: Sequence[float]) -> bytes:
     ticks = np.rint(np.asarray(times) * (1000 * _TICKS_PER_MS))
     gaps = np.maximum(ticks[1:] - ticks[:-1], 0)
     if gaps.max() < _CARRY:
-        return gaps.astype("<u2").tobytes()
+        return bytes(gaps.astype("<u2"))
     carries, rests = np.divmod(gaps.astype(np.int64), _CARRY)
     words = np.full(len(gaps) + carries.sum(), _CARRY, "<u2")
     words[np.cumsum(carries + 1) - 1] = rests
@@ -119,4 +119,4 @@ def unpack_gaps(packed: bytes) -> NDArray[np.float64]:
     words = np.frombuffer(packed, "<u2")
     ends = words != _CARRY
     ticks = words if ends.all() else np.diff(np.cumsum(words, dtype=np.int64)[ends], prepend=0)
-    return np.divide(ticks, _TICKS_PER_MS, dtype=np.float64)
+    return ticks.astype(np.float64) / _TICKS_PER_MS

@@ -72,7 +72,7 @@ class _Form:
         views = environment.web_ui.app.view_functions
         self._locust_swarm: Callable[[], Any] = views["locust.swarm"]
         views["locust.swarm"] = self._web.auth_required_if_enabled(self._swarm)
-        self._locust_fill = self._web.update_template_args
+        self._locust_fill: Callable[[], None] = self._web.update_template_args
         vars(self._web)["update_template_args"] = self._fill
 
     def _offer(self, name: str, settings: Settings) -> None:

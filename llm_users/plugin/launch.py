@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,11 @@ def launch(
 ) -> Outcome:
     FRONT_DOOR.settings = Settings(config_file, overrides, out, search=search)
     defaults = {"LOCUST_LOCUSTFILE": _LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
+    if "--processes" in locust_args and not any(word.startswith("--master") for word in locust_args):
+        # On Locust's usual port, these workers could join the master of another run on this machine.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        defaults |= {"LOCUST_MASTER_BIND_PORT": port, "LOCUST_MASTER_NODE_PORT": port}
     status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
     run = FRONT_DOOR.master.run if FRONT_DOOR.master else None
     return Outcome(status, run.folder.path if run else None)

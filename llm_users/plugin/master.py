@@ -31,6 +31,7 @@ from llm_users.plugin.settings import Settings, is_llm_user
 from llm_users.plugin.spawner import Ramp, Spawner
 from llm_users.plugin.stats import REQUEST_TYPE
 from llm_users.plugin.terminal import Terminal
+from llm_users.plugin.worker import WORKERS
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Master:
         self._status: int | None = None
         self._signals = 0
         self._vetted: set[str] = set()
+        self._refused: set[str] = set()
         self._spawner = Spawner(self._runner)
         self._locust_stop = self._runner.stop
         vars(self._runner).update(start=self._start, stop=self._stop)
@@ -115,6 +117,8 @@ class Master:
                 logger.warning("%s", error)
 
     def _stop(self, *args: Any, **kwargs: Any) -> None:
+        if worker := WORKERS.get(self._environment):
+            worker.excuse_caller()
         if self._program:
             self._program.stop_asked = True
         elif self.busy:
@@ -161,10 +165,12 @@ class Master:
             logger.info("%s sets the load, in place of the config's `load`.", type(shape).__name__)
         self._number = secrets.randbits(48)
         crew = Crew(self._runner, self._number, self._vetted)
-        self._pending = run = Run(prepare(configs), crew, self._refuse)
+        classes = [each for each in environment.user_classes if is_llm_user(each)]
+        prepared = prepare(configs, any(not each._has_tasks() and each.workload is None for each in classes))
+        self._pending = run = Run(prepared, crew, self._refuse)
         run.assemble(settings.out)
-        for name, config in configs.items():
-            environment.user_classes_by_name[name].host = config.target.url  # For Locust's pages.
+        for each in classes:
+            each.host = configs[each.__name__].target.url  # For Locust's pages.
         system.calm_collector()
         return run, Program(environment, run, self._spawner, self._started, search)
 
@@ -172,7 +178,7 @@ class Master:
         search = program.search.result() if program.search else None
         summary = run.finish(program.interrupted, search)
         if run.problem:
-            raise InputError(run.problem)
+            raise InputError(f"{run.problem} The results so far are in {run.folder.path}.")
         self._status = program.search.exit_status() if program.search else exit_status(summary)
         self._terminal.summary(summary, run.folder.path, search)
 
@@ -245,7 +251,7 @@ class Master:
         version = data.get(messages.VERSION_KEY)
         if version == __version__:
             self._vetted.add(client_id)
-        elif version is not None:
+        elif version is not None and client_id not in self._refused:
             why = (
                 f"it runs llm-users {version!s:.40}, and the master {__version__}. Install the same on both."
             )
@@ -254,7 +260,7 @@ class Master:
                 self.run.warn(f"Worker {client_id} was refused: {why}")
                 return
             self._terminal.error(f"worker {client_id} was refused: {why}")
-            if self._options.headless:
+            if self._options.headless and len(self._refused) == 1:
                 gevent.spawn(self._give_up)
 
     def _give_up(self) -> None:
@@ -265,4 +271,5 @@ class Master:
             self.abort(Exit.BAD_INPUT)
 
     def _refuse(self, worker: str, why: str) -> None:
+        self._refused.add(worker)
         self._runner.send_message(messages.REFUSAL, why, client_id=worker)

@@ -33,7 +33,7 @@ class OpenLoop:
         self._jobs: list[tuple[float, int, Job]] = []
         self._added = Event()
         self._users: list[LLMUser] = []
-        self._arrivals = Group()
+        self.arrivals = Group()
         self._runner = gevent.spawn(self._run)
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class OpenLoop:
 
     def close(self) -> None:
         self._runner.kill()
-        self._arrivals.kill(block=False)
+        self.arrivals.kill(block=False)
         for user in self._users:
             self._guarded(user, user.on_stop)
 
@@ -76,7 +76,7 @@ class OpenLoop:
                     self._added.wait(None if due is None else due - _AHEAD - station.now())
                     break
                 user = random.choices(self._users, weights)[0]
-                self._arrivals.spawn(self._guarded, user, user._arrive, heapq.heappop(self._jobs)[2], due)
+                self.arrivals.spawn(self._guarded, user, user._arrive, heapq.heappop(self._jobs)[2], due)
             else:
                 gevent.sleep(1e-4)
 

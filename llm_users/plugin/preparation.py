@@ -26,7 +26,7 @@ class Prepared(NamedTuple):
     warnings: list[str]
 
 
-def prepare(configs: dict[str, Config]) -> Prepared:
+def prepare(configs: dict[str, Config], uses_workload: bool) -> Prepared:
     salt = next(iter(configs.values())).workload.salt
     salt = secrets.randbits(48) if salt is None else salt
     notes: list[str] = []
@@ -47,7 +47,8 @@ def prepare(configs: dict[str, Config]) -> Prepared:
     config, server = next(iter(checked.values()))
     tokenizer = off_loop(lambda: load_tokenizer(config.tokenizer, server.tokenizer_hint))
     _tell(tokenizer.notes, notes)
-    source = off_loop(lambda: Source(config, tokenizer, server.max_input_tokens, server.max_total_tokens))
+    limits = (server.max_input_tokens, server.max_total_tokens) if uses_workload else (None, None)
+    source = off_loop(lambda: Source(config, tokenizer, *limits))
     setups = {name: _setup(*pair, salt) for name, pair in checked.items()}
     return Prepared(config, server, setups, tokenizer, source, salt, warnings + list(tokenizer.warnings))
 

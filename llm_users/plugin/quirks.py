@@ -19,8 +19,12 @@ def mend(environment: Environment) -> None:
         argument_parser.default_args_dict()
 
     # With no task of its own, a class of ours runs the workload.
-    classes = environment.available_user_classes or {}
-    untrue = tuple(f"{name} had no tasks left" for name, each in classes.items() if is_llm_user(each))
+    classes: dict[str, Any] = environment.available_user_classes or {}
+    untrue = tuple(
+        f"{name} had no tasks left"
+        for name, each in classes.items()
+        if is_llm_user(each) and not each._has_tasks()
+    )
     logging.root.addFilter(lambda record: not str(record.msg).startswith(untrue))
     # Our users are light, and staggered.
     logging.getLogger("locust.runners").addFilter(lambda record: "rate is very high" not in str(record.msg))

@@ -123,8 +123,8 @@ class Run:
         self.tally = Tally(self.config, self.info)
         self.running = True
         self.publish()
-        self._greenlets.spawn(self._deal)
-        self._greenlets.spawn(self._tend)
+        for work in (self._deal, self._tend):
+            self._greenlets.spawn(work).link_exception(self._crashed)
         if url := self._prepared.server.metrics_url:
             self._greenlets.spawn(scrape.watch, self.config.target, url, self._keep_sample)
 
@@ -143,6 +143,9 @@ class Run:
         info.clock = "process" if any(member.report.clock == "process" for member in members) else "kernel"
         info.warnings = self._warnings + self._prepared.source.warnings
         self.folder.save_run(info)
+
+    def _crashed(self, greenlet: Any) -> None:
+        self.problem = f"llm-users failed unexpectedly: {greenlet.exception!r}."
 
     def _keep_sample(self, sample: dict[str, Any]) -> None:
         self.server_samples.append(sample)

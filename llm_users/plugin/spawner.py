@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import gevent
 from locust import User
-from locust.runners import Runner
+from locust.runners import Runner, locust_exception_handler
 
 
 class Ramp(NamedTuple):
@@ -37,6 +37,7 @@ class Spawner:
         if previous:
             previous.kill(block=False)
         self._greenlet = gevent.spawn(self._make, ramps, classes, before)
+        self._greenlet.link_exception(locust_exception_handler(self._runner.environment))
 
     def again(self) -> None:
         """Share the users out anew, as the workers have changed. A ramp that is under way does so itself."""

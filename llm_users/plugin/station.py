@@ -55,8 +55,8 @@ class Station:
         self._paused = False
         self._closed = Event()
         self._changed = Event()
-        self._open = Group()
-        self._in_flight = self._not_yet_due = 0
+        self.senders = Group()
+        self._in_flight = self.not_yet_due = 0
         self._next_user = 0.0
         self._records: list[Record] = []
         self._settled = self._refunded = 0
@@ -79,7 +79,7 @@ class Station:
         self._closed.set()
         self._wake()
         self.stock.release()
-        self._open.kill(block=False)
+        self.senders.kill(block=False)
         for line in self.lines.values():
             line.client.close()
 
@@ -133,9 +133,9 @@ class Station:
         `dealt` says that it belongs to a job; this settles or refunds it, whatever happens.
         """
         if due is not None and (wait := due - _ADMIT_AHEAD - self.now()) > 0:
-            self._not_yet_due += 1
+            self.not_yet_due += 1
             gevent.sleep(wait)
-            self._not_yet_due -= 1
+            self.not_yet_due -= 1
         start = self.now() if due is None else due
         phase = self.phase_at(start)
         if phase is None:
@@ -162,7 +162,7 @@ class Station:
             outcome = keep(self._dropped(request, start))
         else:
             self._in_flight += 1
-            sender = self._open.spawn(lambda: keep(self._exchange(line, request, due)))
+            sender = self.senders.spawn(lambda: keep(self._exchange(line, request, due)))
             outcome = sender.get()
         if isinstance(outcome, Exception):
             raise outcome
@@ -204,10 +204,10 @@ class Station:
 
     def drain(self, deadline: Callable[[], float]) -> None:
         """Wait for the open requests until `deadline()`, on the monotonic clock, and cut off the rest."""
-        while len(self._open) and monotonic() < deadline():
-            self._open.join(timeout=0.05)
+        while len(self.senders) and monotonic() < deadline():
+            self.senders.join(timeout=0.05)
         gevent.sleep(0)  # A greenlet that is killed before it has started leaves no record.
-        senders = list(self._open)
+        senders = list(self.senders)
         for first in range(0, len(senders), _CUTS_AT_A_TIME):
             gevent.killall(senders[first : first + _CUTS_AT_A_TIME], timeout=None)
 
@@ -225,7 +225,7 @@ class Station:
             stock=len(self.stock),
             waiting=self.stock.waiting,
             takers=len(self.takers),
-            finished_users=0 if self._not_yet_due else self.finished_users,
+            finished_users=0 if self.not_yet_due else self.finished_users,
             cpu=self._cpu.read(),
             clock="kernel" if kernel else "process",
             leaving=self.leaving,

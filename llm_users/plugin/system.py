@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import gevent
@@ -39,6 +40,7 @@ def off_loop(work: Callable[[], T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
+@cache
 def calm_collector() -> None:
     """A full garbage collection stops the loop for tens of milliseconds; keep them small and rare."""
     gevent.config.track_greenlet_tree = False

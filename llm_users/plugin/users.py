@@ -34,6 +34,7 @@ class LLMUser(User):
 
     _apis: ClassVar[tuple[str, ...]] = ()
     """The values of `target.api` that the class speaks, the default first. Empty for all."""
+    _declares_tasks: ClassVar[bool] = False
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
@@ -41,8 +42,16 @@ class LLMUser(User):
         self._requests: Iterator[Request] | None = None
         self._finished = False
         # Locust hands tasks down to subclasses, so on the class this would run beside theirs.
-        self._has_tasks = bool(self.tasks)
-        self.tasks = self.tasks or [_run_workload]
+        self.tasks = self.tasks if self._has_tasks() else [_run_workload]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._declares_tasks = bool(cls.tasks)
+
+    @classmethod
+    def _has_tasks(cls) -> bool:
+        """Also where `--tags` has left none of them, which must not set the workload going."""
+        return cls._declares_tasks or bool(cls.tasks)
 
     def _next_request(self) -> Request | None:
         with _ITERATING:
@@ -62,13 +71,13 @@ class LLMUser(User):
 
     def _arrive(self, job: Job, due: float) -> None:
         """Serve one arrival of an open loop. Its first request leaves at `due`."""
-        if not self._has_tasks and self.workload is None:
+        if not self._has_tasks() and self.workload is None:
             self.client._run_job(job, due)
             return
         unused = [due]
         ARRIVAL.set(unused)
         try:
-            if self._has_tasks:
+            if self._has_tasks():
                 task: Any = random.choice(self.tasks)
                 task(self)
             elif request := self._next_request():

@@ -62,7 +62,7 @@ class Worker:
         if isinstance(self._runner, WorkerRunner):
             self._runner.register_message(messages.REFUSAL, self._refused, concurrent=True)
             environment.events.report_to_master.add_listener(self._add_to_stats)
-            system.take_signals(self._leave)
+            system.take_signals(self._on_signal)
             self._send_stats()
 
     def station(self) -> Station:
@@ -78,7 +78,7 @@ class Worker:
         self._heard = monotonic()
         if isinstance(message, Prepare):
             self._forget_run()
-            self._run, self._drained = run, 0
+            self._run, self._drained, self._left, self._deadline = run, 0, False, math.inf
             self._greenlet = gevent.spawn(self._serve, message)
         elif isinstance(message, Reset):
             self._runner.stats.reset_all()
@@ -103,7 +103,9 @@ class Worker:
         with tempfile.TemporaryDirectory(prefix="llm-users-") as scratch:
             try:
                 station, warnings = self._prepare(order, Path(scratch))
-            except InputError as error:
+            except Exception as error:
+                if not isinstance(error, InputError):
+                    logger.exception("This worker could not prepare")
                 self._send(Ready(problem=str(error)))
                 return
             classes = [self._user_class(name) for name in order.setups]
@@ -161,34 +163,42 @@ class Worker:
         options = self._environment.parsed_options
         if silent and options and options.processes and os.getppid() != self._parent:
             logger.error("The process that forked this worker is gone, so it ends too.")
+            self._parent, self._deadline = os.getppid(), 0
             gevent.spawn(self._runner.quit)
 
     def _drain(self, station: Station, open_loop: OpenLoop, order: Drain) -> None:
         open_loop.clear()
         open_loop.keep_spare()
         station.drain(lambda: self._deadline)
+        self._deadline = self._deadline if station.leaving else math.inf
         self._send_stats()
         self._drained = max(self._drained, order.number)
         self._report(station)
 
-    def _leave(self, _signal: int) -> None:
-        """Finish what is open and report it. A second signal cuts it off at once."""
-        station = self._station
-        if station and station.leaving:
+    def _on_signal(self, _number: int) -> None:
+        if self._station and self._station.leaving:
             self._deadline = 0
-            return
-        if station:
-            station.leaving = True
-            self._deadline = monotonic() + station.load.drain
-            self._report(station)
-            while self._open_loop and monotonic() < self._deadline:
-                gevent.sleep(0.5)  # No more are dealt to it, and those in hand are due within a second.
-            station.drain(lambda: self._deadline)
-            self._send_stats()
-            self._left = True
-            self._report(station)
-            gevent.sleep(0.2)  # The link sends in the background.
-        self._runner.quit()
+        else:
+            self._runner.quit()
+
+    def _leave(self, station: Station) -> None:
+        """Finish what is open and report it. After the master's own drain there is nothing left."""
+        station.leaving = True
+        self._deadline = min(self._deadline, monotonic() + station.load.drain)
+        self._report(station)
+        while (self._open_loop or station.not_yet_due) and monotonic() < self._deadline:
+            gevent.sleep(0.05)  # No more are dealt to it, and those in hand are due within a second.
+        station.drain(lambda: self._deadline)
+        self._send_stats()
+        self._left = True
+        self._report(station)
+        gevent.sleep(0.1)  # The link sends in the background.
+
+    def excuse_caller(self) -> None:
+        """A listener or a task may stop the run. The drain must neither wait for it nor kill it."""
+        if self._station and self._open_loop is not None:
+            self._station.senders.discard(gevent.getcurrent())
+            self._open_loop.arrivals.discard(gevent.getcurrent())
 
     def _send_stats(self) -> None:
         if isinstance(self._runner, WorkerRunner):
@@ -207,6 +217,9 @@ class Worker:
         self._runner.quit()
 
     def _close(self, **_: Any) -> None:
+        self.excuse_caller()
+        if self._station and isinstance(self._runner, WorkerRunner):
+            self._leave(self._station)
         self._started.clear()
         self._forget_run()
 

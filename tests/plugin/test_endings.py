@@ -228,3 +228,21 @@ preparation.Source = slowly(preparation.Source)
     assert "missing" not in run.output
     assert run.summary["duration_s"] == pytest.approx(2)
     assert_all_accounted_for(run, sim)
+
+
+@pytest.mark.parametrize("flags", [(), ("--processes", 1)])
+def test_a_listener_may_quit_the_runner(runs, simulator, flags):
+    sim = simulator(*QUICK)
+    quitter = """
+from locust import events
+
+@events.init.add_listener
+def on_init(environment, **_):
+    calls = iter([environment.runner.quit])
+    events.request.add_listener(lambda **_: next(calls, lambda: None)())
+"""
+    locustfile = runs.write("quitter.py", LOCUSTFILE.read_text() + quitter)
+    config = runs.config(sim.url, load={**LONG_RUN, "drain": 200})
+    run = runs.locust(config, *flags, locustfile=locustfile).wait(*DONE, seconds=60)
+    assert run.summary["status"] == "interrupted"
+    assert_all_accounted_for(run, sim)

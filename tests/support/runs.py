@@ -151,7 +151,7 @@ class Runs:
         """`llm-users run`, with its results and Locust's CSV where the Process looks for them."""
         name = f"run{next(self._numbers)}"
         ours = [sys.executable, "-m", "llm_users", command, *([config] if config else []), "--out", name]
-        return self.start([*prefix, *ours, "--csv", name, *_own_ports(flags)], name, env)
+        return self.start([*prefix, *ours, "--csv", name, *flags], name, env)
 
     def locust(self, config, *flags, locustfile=LOCUSTFILE, env=None, headless=True):
         """Plain `locust`."""
