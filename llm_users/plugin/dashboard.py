@@ -246,7 +246,7 @@ def install(web_ui: "WebUI", current: Callable[[], Watched | None], script: str 
         ("GET", "/metrics"): lambda: Response(monitor.metrics(), content_type=prometheus.CONTENT_TYPE),
     }
     for (method, path), view in views.items():
-        guarded = web_ui.auth_required_if_enabled(view)  # type: ignore[no-untyped-call]
+        guarded = web_ui.auth_required_if_enabled(view)
         routes.add_url_rule(path, path.replace(".", "_"), guarded, methods=[method])
 
     @routes.after_request

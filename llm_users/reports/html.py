@@ -51,6 +51,15 @@ def verdict_tone(summary: dict[str, Any], search: dict[str, Any] | None = None) 
     return "good" if summary["status"] == "complete" else "warn"
 
 
+def _best_step(summary: dict[str, Any], search: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A search's steps over capacity are meant to fail, so its headline is the step that it settled on."""
+    if not search or search["best"] is None:
+        return None
+    step: dict[str, Any] = search["steps"][search["best"]]
+    # Only the summary's copy of a step has intervals.
+    return next((stage for stage in summary["stages"] if stage["index"] == step["index"]), step)
+
+
 def render(
     summary: dict[str, Any],
     charts: dict[str, Any],
@@ -60,8 +69,7 @@ def render(
 ) -> str:
     """The report of a run, or of a search. Its size does not grow with the number of requests."""
     stages = search["steps"] if search else summary["stages"]
-    # A search's steps over capacity are meant to fail, so its headline is the step that it settled on.
-    best = stages[search["best"]] if search and search["best"] is not None else None
+    best = _best_step(summary, search)
     # Figures pooled over several loads vary by design, so an interval around them would mean nothing.
     headline = best or (summary | {"intervals": {}} if len(stages) > 1 else summary)
     scenarios = summary["scenarios"]

@@ -176,7 +176,7 @@ def _x_axis(least: float, most: float, label: str, spread: float) -> dict[str, A
     """A log scale where the largest value is over `spread` times the smallest."""
     if least > 0 and most > spread * least:
         return {"x_kind": "log", "x_range": [least / 1.15, most * 1.15], "x_label": f"{label}, log scale"}
-    margin = max((most - least) * 0.06, most * 0.05) or 1
+    margin = max((most - least) * 0.06, most * 0.05) if most > least else most or 1
     return {"x_kind": "linear", "x_range": [max(least - margin, 0), most + margin], "x_label": label}
 
 
@@ -227,6 +227,7 @@ def scatters(sample: dict[str, list[Any]], slo: dict[str, Any]) -> list[Chart]:
 
 def _point(x: float, y: float, stage: Group) -> dict[str, Any]:
     colour = {True: "good", False: "bad", None: "soft"}[passed(stage)]
+    colour = colour if stage["generator"]["trusted"] else "warn"
     return {"x": x, "y": y, "label": stage["load"].replace(" requests/s", "/s"), "colour": colour}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from llm_users.metrics.wording import LABELS, number, percent, plural
+from llm_users.metrics.wording import LABELS, load_of, number, percent, plural
 from llm_users.reports import tables
 
 Group = dict[str, Any]
@@ -70,13 +70,18 @@ def attainment_tile(attainment: float | None, required: float, detail: str = "")
     return Tile("Within the SLO", percent(attainment), "", f"needs {percent(required)}{detail}", tone)
 
 
+def _capacity_tile(search: dict[str, Any]) -> Tile:
+    capacity = search["capacity"]
+    over, value, high = capacity["over"], capacity["value"], capacity["high"]
+    if value is None:
+        return Tile("Capacity", "-", "", "no load passed")
+    amount, unit = load_of(over, value).split()
+    detail = f"{load_of(over, high).split()[0]} did not pass" if search["limit"] == "server" else "or more"
+    return Tile("Capacity", amount, unit, detail)
+
+
 def headline_tiles(group: Group, search: dict[str, Any] | None = None) -> list[Tile]:
-    tiles = []
-    if search:
-        capacity = search["capacity"]
-        unit = "users" if capacity["over"] == "users" else "requests/s"
-        detail = "no load failed" if capacity["high"] is None else f"{number(capacity['high'])} did not pass"
-        tiles.append(Tile("Capacity", number(capacity["value"]), unit, detail))
+    tiles = [_capacity_tile(search)] if search else []
     for metric in _latencies([group])[:2]:
         if group["metrics"].get(metric):
             p50, p99 = (tables.statistic(group, metric, name) for name in ("p50", "p99"))

@@ -161,3 +161,29 @@ def test_a_run_from_the_form_to_the_report(page, runs, simulator, tmp_path):
         ("openai-chat", "typed", 12)
     }
     assert summary["metrics"]["input_tokens"]["min"] >= 33
+
+
+def test_choosing_a_config_fills_in_the_form_and_only_changed_fields_override_it(page, runs, simulator):
+    sim = simulator("--ttft-ms", "10", "--tpot-ms", "1")
+    workload = {"input_tokens": {"dist": "uniform", "min": 30, "max": 40}, "output_tokens": 7}
+    offered = runs.config(
+        sim.url, "openai-completions", {"model": "other"}, workload, load={"users": 3, "requests": 9}
+    )
+    runs.write("configs/other.yaml", offered.read_text())
+    web = runs.web(None)
+    page.goto(web.url)
+    expect(page.locator("select[name=llmConfig]")).to_be_visible()
+    page.locator("select[name=llmConfig]").select_option("configs/other.yaml")
+    filled = {"host": sim.url, "userCount": "3", "llmApi": "openai-completions", "llmModel": "other"}
+    for name, value in {**filled, "llmOutputTokens": "7"}.items():
+        expect(page.locator(f"form [name={name}]")).to_have_value(value)
+    page.locator("input[name=llmOutputTokens]").fill("5")
+    page.get_by_role("button", name="Start").click()
+
+    wait_for((web.folder / "summary.json").exists, what="the summary")
+    served = sim.log()
+    assert [(line["api"], line["model"], line["output_tokens"]) for line in served] == [
+        ("openai-completions", "other", 5)
+    ] * 9
+    assert all(30 <= line["input_tokens"] <= 40 for line in served)
+    assert web.summary["load"] == "3 users"

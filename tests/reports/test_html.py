@@ -121,6 +121,7 @@ def test_a_search_leads_with_its_capacity_and_the_figures_at_that_load():
     assert page.headings[:2] == ["Headline figures at 16 requests/s", "Steps of the search"]
     assert page.row("TTFT (ms)")[8] == str(search["steps"][2]["requests"]["ok"])
     assert search["steps"][3]["reason"] in page.row("32 requests/s")[-1]
+    assert re.search(r"Capacity\s+16requests/s\s+or more", page.text)
     assert "llm-users search config.yaml" in page.text
 
 

@@ -75,7 +75,8 @@ const Charts = (() => {
         dashed(plot, "grey", [left, box.top], [left, box.top + box.height]);
       }
       ctx.font = canvasFont();
-      const spellings = [span.label.replace(" requests/s", "/s"), span.label.replace(/ \D+$/, "")];
+      const bare = span.label.replace(/ \D+$/, "");
+      const spellings = [span.label.replace(" requests/s", "/s"), bare, bare >= 10 ? Math.round(bare) : bare];
       const text = spellings.find((spelling) => ctx.measureText(spelling).width < right - left - 4);
       if (text) label(plot, text, (left + right) / 2, box.top - 3 * uPlot.pxRatio, "center", "soft");
     }
