@@ -75,8 +75,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
+    import gevent
+
     from llm_users.clients.query import QueryError, query_target
 
+    gevent.get_hub().NOT_ERROR += (KeyboardInterrupt,)  # Else the loop reports Ctrl-C as it passes it on.
     prompt = args.prompt if args.prompt_file is None else _read(args.prompt_file)
     typed = {name: value for name in NEMO_SAMPLING if (value := getattr(args, name)) is not None}
     fields = {name: getattr(args, name) for name in ("api", "url", "api_key_env", "ca_file")}
@@ -122,7 +125,7 @@ def _ask_nemo(target: "Target", prompt: str, sampling: dict[str, Any], args: arg
     if args.json:
         _print_json(answer, {"ttft_ms": None, "tpot_ms": None, "e2e_ms": e2e_ms})
     else:
-        print(answer)
+        _write(f"{answer}\n")
 
 
 def _stream(target: "Target", prompt: str, args: argparse.Namespace) -> None:

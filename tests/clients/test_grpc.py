@@ -12,7 +12,7 @@ from llm_users.errors import InputError
 from llm_users.request import Request
 from tests.support.clients import REQUEST, client_for, count_words, send, until
 from tests.support.grpc_mock import OK, GrpcMock, error, goaway, reset, sentence, status, token
-from tests.support.mock import CLOSE
+from tests.support.mock import CLOSE, Mock, response
 
 WHOLE = [token(" a"), token(" b", final=True), OK]
 
@@ -180,3 +180,14 @@ def test_grpcs_checks_the_certificate(simulator, tmp_path):
         target = Target(api="triton-vllm", url=url, **settings)
         with closing(Client(target, check_server(target), count_words)) as client:
             assert client.send(REQUEST).output_tokens == 5
+
+
+@pytest.mark.parametrize("client", ["fast", "stock"])
+def test_a_proxy_is_asked_for_a_tunnel_unless_the_host_is_exempt(monkeypatch, client):
+    with GrpcMock(WHOLE) as mock, Mock(response(403)) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "other.test")
+        assert send(mock.url, "triton-vllm", model="m", client=client).status == "failed"
+        assert (proxy.requests[0].method, f"grpc://{proxy.requests[0].path}") == ("CONNECT", mock.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.0/8")
+        assert send(mock.url, "triton-vllm", model="m", client=client).status == "ok"

@@ -1,23 +1,27 @@
 """The three Triton APIs over HTTP, gRPC and tritonclient, against the simulator and mocks."""
 
-import json
-import subprocess
-import sys
+import random
 from contextlib import closing
 
 import gevent
 import pytest
 
 from llm_users.clients import Client, ServerInfo, check_server
+from llm_users.clients.failures import Failure
 from llm_users.clients.reply import Reply
+from llm_users.clients.triton.answers import NemoAnswer, TextAnswer
 from llm_users.clients.triton.backends import inference
 from llm_users.clients.triton.echo import echo_length
 from llm_users.clients.triton.model import Input, Model, ModelConfig
+from llm_users.clients.triton.over_grpc import Responses
 from llm_users.config import Target
 from llm_users.request import Request
 from llm_users.simulator.words import text
 from tests.support.clients import REQUEST, count_words, play
+from tests.support.grpc_mock import sentence as grpc_sentence
+from tests.support.grpc_mock import token
 from tests.support.mock import CLOSE, Mock, event, response, stream
+from tests.support.runs import DONE
 from tests.support.simulator import Simulator
 
 MODELS = {
@@ -249,32 +253,30 @@ def test_the_server_sees_an_abandoned_request_cancelled(sim, wire, model):
         assert client.send(REQUEST).status == "ok"
 
 
-UNDER_LOCUST = """
-import json, sys, locust, gevent
-from llm_users import Request
-from llm_users.clients import Client, check_server
-from llm_users.config import Target
-
-ticks, report = [], {}
-ticker = gevent.spawn(lambda: [ticks.append(gevent.sleep(0.05)) for _ in range(10_000)])
-for kind in ("fast", "stock"):
-    for api in ("triton-vllm", "triton-hf"):
-        target = Target(api=api, url=sys.argv[1], client=kind)
-        client, ticks[:] = Client(target, check_server(target), lambda text: len(text.split())), []
-        users = [gevent.spawn(client.send, Request("x", 3)) for _ in range(20)]
-        report[kind + api] = [[user.get().output_tokens for user in users], len(ticks), "grpc" in sys.modules]
-print(json.dumps(report))
-"""
+@pytest.mark.parametrize("client", ["fast", "stock"])
+def test_twenty_grpc_users_overlap_under_locust_with_no_set_up(runs, simulator, client):
+    server = simulator("--ttft-ms", 100, "--tpot-ms", 100)
+    load = {"users": 20, "duration": 2.5, "ramp": 0}
+    run = runs.locust(runs.config(server.grpc_url, "triton-vllm", {"client": client}, load=load))
+    requests, log = run.wait(*DONE, seconds=60).summary["requests"], server.log()
+    assert requests["sent"] == requests["ok"] == len(log)
+    assert max(line["open_requests"] for line in log) == 20
+    assert run.output.count("Aggregated") > 2  # Twice is the end; the rest were printed on the way.
 
 
-def test_twenty_grpc_streams_overlap_under_locust_with_no_set_up(simulator):
-    server = simulator("--ttft-ms", 1000, "--tpot-ms", 10)
-    done = subprocess.run(
-        [sys.executable, "-c", UNDER_LOCUST, server.grpc_url], capture_output=True, text=True
-    )
-    assert not done.stderr
-    for name, (counts, ticks, imported_grpc) in json.loads(done.stdout).items():
-        assert (counts, imported_grpc) == ([3] * 20, name.startswith("stock"))
-        assert ticks >= 5
-    log = server.log(80)
-    assert [max(line["open_requests"] for line in log[at : at + 20]) for at in range(0, 80, 20)] == [20] * 4
+def test_damaged_messages_are_the_servers_fault_and_never_our_bug():
+    rng, names = random.Random(1), set()
+    whole = token(" a", True, finish_reason="length", num_output_tokens=1), grpc_sentence("a b")
+    for _ in range(3000):
+        reply, nemo = Reply(), rng.random() < 0.5
+        answer = NemoAnswer(reply) if nemo else TextAnswer(reply, PROMPT, False, True, rng.random() < 0.5)
+        message = bytearray(whole[nemo])
+        for _ in range(rng.randint(1, 2)):
+            message[rng.randrange(len(message))] = rng.randrange(256)
+        try:
+            responses = Responses(answer, decoupled=not nemo)
+            responses.message(bytes(message))
+            responses.end()
+        except Failure as failure:
+            names.add(failure.name)
+    assert {"bad_reply", "empty_reply"} <= names

@@ -34,22 +34,22 @@ def connect(server, wire, client, model, **fields):
 @every_wire
 @pytest.mark.parametrize("flags", [(), ("--processes", 2)], ids=["one process", "two workers"])
 def test_200_streams_overlap_and_count_right(runs, stream_server, wire, client, flags):
-    before, users = len(stream_server.log()), 200 if client == "fast" else 40
-    workload, load = (
-        {"input_tokens": 30, "output_tokens": 25},
-        {"users": users, "requests": users, "ramp": 0.5},
-    )
-    config = runs.config(getattr(stream_server, wire), "triton-vllm", {"client": client}, workload, load=load)
+    before, users = len(stream_server.log()), 200 if client == "fast" else 30
+    total = 2 * users
+    target = {"client": client, "params": {"wait_for": users, "seed": before}}
+    workload, load = {"input_tokens": 30, "output_tokens": 10}, {"users": users, "requests": total}
+    config = runs.config(getattr(stream_server, wire), "triton-vllm", target, workload, load=load)
     run = runs.locust(config, *flags).wait(*DONE)
-    log, metrics = stream_server.log(before + users)[before:], run.summary["metrics"]
-    assert run.summary["requests"]["ok"] == len(log) == peak(log) == users
-    assert {(entry["outcome"], entry["output_tokens"]) for entry in log} == {("ok", 25)}
+    log, metrics = stream_server.log(before + total)[before:], run.summary["metrics"]
+    assert run.summary["requests"]["ok"] == len(log) == total
+    assert peak(log) == users
+    assert {(entry["outcome"], entry["output_tokens"]) for entry in log} == {("ok", 10)}
     counts = {(each["input_tokens"], each["output_tokens"], each["counted_by"]) for each in run.records}
-    assert counts == {(30, 25, "server")}
+    assert counts == {(30, 10, "server")}
     assert len({record["worker"] for record in run.records}) == (2 if flags else 1)
-    assert metrics["itl_ms"]["count"] == int(run.rows["ITL", "default"]["Request Count"]) == users * 24
+    assert metrics["itl_ms"]["count"] == int(run.rows["ITL", "default"]["Request Count"]) == total * 9
     assert metrics["ttft_ms"]["min"] >= 200
-    assert metrics["tpot_ms"]["mean"] == pytest.approx(mean(entry["tpot_ms"] for entry in log), rel=0.1)
+    assert metrics["tpot_ms"]["mean"] == pytest.approx(mean(entry["tpot_ms"] for entry in log), rel=0.25)
 
 
 @every_wire

@@ -21,6 +21,8 @@ from tests.real.servers.install import HERE, ROOT
 
 HOST = "127.0.0.1"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON_MODEL = 'backend: "python" instance_group {kind: KIND_CPU} model_transaction_policy {decoupled: true}'
+REQUIRED = ("text_input", "max_tokens")
 
 
 @dataclass
@@ -115,19 +117,22 @@ def nemo(folder):
         )
 
 
-def model_config(batch, inputs, outputs, required, more=""):
-    def tensors(types, flag):
-        return ", ".join(
-            f'{{name: "{name}" data_type: TYPE_{kind} dims: [{-1 if name.endswith("_words") else 1}] '
-            f"{flag * (name not in required)}}}"
-            for name, kind in types.items()
-        )
+def model_config(batch, inputs, outputs, more=PYTHON_MODEL):
+    def tensor(name, kind, optional):
+        dims = -1 if name.endswith("_words") else 1
+        return f'{{name: "{name}" data_type: TYPE_{kind} dims: [{dims}] {"optional: true" * optional}}}'
 
-    return (
-        f'backend: "python" max_batch_size: {batch} model_transaction_policy {{decoupled: true}}\n'
-        f"instance_group [{{kind: KIND_CPU}}]\ninput [{tensors(inputs, 'optional: true')}]\n"
-        f"output [{tensors(outputs, '')}]\n{more}"
-    )
+    taken = ", ".join(tensor(name, kind, name not in REQUIRED) for name, kind in inputs.items())
+    given = ", ".join(tensor(name, kind, False) for name, kind in outputs.items())
+    return f"max_batch_size: {batch}\ninput [{taken}]\noutput [{given}]\n{more}"
+
+
+def ensemble_of(model, inputs, outputs):
+    """Like TensorRT-LLM's, it does not say that it is decoupled: Triton works that out."""
+    maps = [f'input_map {{key: "{name}" value: "{name}"}}' for name in inputs]
+    maps += [f'output_map {{key: "{name}" value: "{name}"}}' for name in outputs]
+    step = f'model_name: "{model}" model_version: -1 {" ".join(maps)}'
+    return model_config(64, inputs, outputs, f'platform: "ensemble" ensemble_scheduling {{step {{{step}}}}}')
 
 
 def stream_configs():
@@ -139,15 +144,14 @@ def stream_configs():
         common | no_echo | {"sampling_parameters": "STRING"} | {f"return_{name}": "BOOL" for name in extras}
     )
     trtllm = common | {"max_tokens": "INT32", "temperature": "FP32", "top_k": "INT32", "stop_words": "STRING"}
-    required = {"text_input", "max_tokens"}
+    # The ensemble is as in TensorRT-LLM 0.15, which cannot be told to leave the prompt out.
+    old, new = trtllm | {"random_seed": "UINT64"}, trtllm | no_echo | {"seed": "UINT64"}
     accumulate = 'parameters {key: "accumulate_tokens" value {string_value: "true"}}'
     return {
-        "vllm": model_config(0, vllm, text | extras, required),
-        # As TensorRT-LLM 0.15, which cannot be told to leave the prompt out.
-        "ensemble": model_config(64, trtllm | {"random_seed": "UINT64"}, text, required),
-        "tensorrt_llm_bls": model_config(
-            64, trtllm | no_echo | {"seed": "UINT64"}, text, required, accumulate
-        ),
+        "vllm": model_config(0, vllm, text | extras),
+        "engine": model_config(64, old, text),
+        "ensemble": ensemble_of("engine", old, text),
+        "tensorrt_llm_bls": model_config(64, new, text, f"{PYTHON_MODEL} {accumulate}"),
     }
 
 

@@ -1,9 +1,11 @@
 """A decoupled Triton model that follows the contract of the vLLM or the TensorRT-LLM backend.
 
 It generates " t0 t1 ...", one word a token, and appends what it did to the file in $STREAM_MODEL_LOG.
-The prompt "fail" gets an error after two tokens.
+The prompt "fail" gets an error after two tokens. The sampling field `wait_for: N` holds the first token
+back, for up to a minute, until N requests with the same `seed` have come.
 """
 
+import collections
 import heapq
 import itertools
 import json
@@ -32,6 +34,7 @@ def text(name, content):
 class TritonPythonModel:
     def initialize(self, args):
         self.name = args["model_name"]
+        self.seen = collections.Counter()
         self.arrivals = queue.SimpleQueue()
         threading.Thread(target=self.pace, daemon=True).start()
 
@@ -55,8 +58,13 @@ class TritonPythonModel:
         began = time.time()
         prompt = value(request, "text_input").decode()
         stream = bool(value(request, "stream", False))
+        sampling = json.loads(value(request, "sampling_parameters", "{}"))
+        self.seen[seed := sampling.get("seed")] += 1
+        while self.seen[seed] < sampling.get("wait_for", 0) and time.time() < began + 60:
+            yield time.time() + TPOT
+        first = time.time() + TTFT
         if self.name == "vllm":
-            wanted = json.loads(value(request, "sampling_parameters", "{}")).get("max_tokens", 16)
+            wanted = sampling.get("max_tokens", 16)
             echo = not stream and not value(request, "exclude_input_in_output", False)
         else:
             wanted = int(value(request, "max_tokens"))
@@ -64,7 +72,7 @@ class TritonPythonModel:
         unsent, sent, outcome = prompt * echo, 0, "ok"
         times = []
         for index in range(wanted):
-            yield began + TTFT + index * TPOT
+            yield first + index * TPOT
             if sender.is_cancelled() or (prompt == "fail" and index == 2):
                 outcome = "cancelled" if sender.is_cancelled() else "failed"
                 sender.send(triton.InferenceResponse(error=triton.TritonError("the engine is dead")), FINAL)
@@ -88,7 +96,8 @@ class TritonPythonModel:
                 unsent = ""
             elif last:
                 sender.send(flags=FINAL)
-        entry = {"outcome": outcome, "began": began, "ended": time.time(), "output_tokens": sent}
+        ended = max(times, default=began)
+        entry = {"outcome": outcome, "began": began, "ended": ended, "output_tokens": sent}
         if len(times) > 1:
             entry["tpot_ms"] = (times[-1] - times[0]) / (sent - 1) * 1000
         with open(os.environ["STREAM_MODEL_LOG"], "a") as log:  # noqa: PTH123
