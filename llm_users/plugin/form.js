@@ -1,6 +1,6 @@
 // Opens our part of Locust's start form, and fills it in again when another config is chosen.
 // The server compares what is posted with `llmFilledFrom`'s values to see what the user changed.
-(values) => {
+(values, labels) => {
   const type = Object.getOwnPropertyDescriptor(HTMLInputElement.prototype, "value").set;
   const field = (form, name) =>
     form.elements[name.replace(/_(.)/g, (_, letter) => letter.toUpperCase())];
@@ -18,6 +18,16 @@
     }
   }
 
+  // Locust sorts the fields and labels them by their names.
+  function tidy(form) {
+    Object.entries(labels).forEach(([name, label], index, all) => {
+      const box = field(form, name).closest(".MuiFormControl-root");
+      box.style.order = index - all.length;
+      box.parentElement.style.rowGap = "20px";
+      for (const each of box.querySelectorAll("label, legend span")) each.firstChild.nodeValue = label;
+    });
+  }
+
   new MutationObserver(() => {
     const choice = document.querySelector("select[name=llmConfig]");
     const form = choice && choice.form;
@@ -28,6 +38,7 @@
       filledFrom.value = choice.value;
       fill(form, choice.value);
     });
+    tidy(form);
     choice.closest(".MuiAccordion-root")?.querySelector("[aria-expanded=false]")?.click();
   }).observe(document.body, { childList: true, subtree: true });
 }

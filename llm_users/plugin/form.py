@@ -28,13 +28,13 @@ from llm_users.plugin.settings import Settings, is_llm_user
 
 _NO_FILE = "(none)"
 _ANY_URL = "http://unnamed.invalid"
-_HELP = {
-    "llm_config": "fills in this form",
-    "llm_api": "",
-    "llm_model": "asked of the server if empty",
-    "llm_input_tokens": "a number, or {dist: normal, mean: 550, stddev: 150}",
-    "llm_output_tokens": "likewise",
-    "llm_rate": "requests/s, in place of users",
+_LABELS = {
+    "llm_config": "Config (fills in this form)",
+    "llm_api": "API",
+    "llm_model": "Model (asked of the server if empty)",
+    "llm_input_tokens": "Input tokens: a number, or {dist: normal, mean: 550, stddev: 150}",
+    "llm_output_tokens": "Output tokens",
+    "llm_rate": "Requests/s, in place of users (optional)",
 }
 _KEYS = {
     "host": "target.url",
@@ -52,7 +52,7 @@ def install(environment: Environment, master: Master) -> str:
     script = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     values = json.dumps({name: form.values(name) for name in form.choices})
     values = values.replace("<", "\\u003c").replace("%", "\\u0025")  # It goes into HTML, through Jinja.
-    return f"(\n{script})({values});"
+    return f"(\n{script})({values}, {json.dumps(_LABELS)});"
 
 
 class _Form:
@@ -108,10 +108,7 @@ class _Form:
         choices = {"llm_config": list(self.choices), "llm_api": list(get_args(Api))}
         page = self._web.template_args
         page["extra_options"] = {
-            **{
-                name: {"default_value": values[name], "help_text": about, "choices": choices.get(name)}
-                for name, about in _HELP.items()
-            },
+            **{name: {"default_value": values[name], "choices": choices.get(name)} for name in _LABELS},
             **{name: field for name, field in page["extra_options"].items() if not name.startswith("llm_")},
         }
         page.update(
