@@ -1,0 +1,75 @@
+"""The load of the streaming benchmarks, and the figures that are taken of any tool under it."""
+
+from typing import NamedTuple
+
+from harness import CannotMeasure
+from harness.server import Pace, lateness_ms, tokens_per_s, true_means
+from harness.tool import TOKENIZER
+
+INPUT_TOKENS = 550
+_SETTLE = 1.0
+
+
+class Load(NamedTuple):
+    streams: int
+    seconds: float
+    """For how long requests are started, the ramp included."""
+    pace: Pace = Pace()
+
+    @property
+    def ramp_s(self):
+        """The length of one reply, so that the streams end up evenly out of step."""
+        return round(self.pace.reply_s)
+
+    def config(self, **target):
+        return {
+            "target": {"api": "openai-chat", **target},
+            "tokenizer": TOKENIZER,
+            "workload": {"input_tokens": INPUT_TOKENS, "output_tokens": self.pace.output_tokens},
+            "load": {"users": self.streams, "ramp": self.ramp_s, "duration": self.seconds},
+        }
+
+
+class Figures(NamedTuple):
+    ttft_said_ms: float
+    ttft_true_ms: float
+    ttft_error_ms: float
+    tpot_error_percent: float
+    cpu_us: float
+    """For each token, from the first request to the exit."""
+    tokens_per_s: float
+    """Once ramped."""
+    delivered_percent: float
+    memory_mb: float
+    first_request_s: float
+    unfinished: int
+    """Requests that the server got and did not complete."""
+    server_cpu_percent: float
+    server_late_ms: float
+
+
+def judge(load, server, process, said):
+    """Hold a finished process, and the mean TTFT and TPOT that it `said`, against the server's log."""
+    served = server.log()
+    if wrong := {line.requested_tokens for line in served} - {load.pace.output_tokens}:
+        raise process.failure(f"asked for {wrong} tokens, not {load.pace.output_tokens}")
+    first, last = served[0].received, served[-1].received
+    ramped = first + load.ramp_s + _SETTLE
+    if last < ramped + _SETTLE:
+        raise CannotMeasure(f"The last request came {last - first:.1f} s after the first. Raise --seconds.")
+    ttft, tpot = true_means(served)
+    delivered = tokens_per_s(served, ramped, last)
+    return Figures(
+        ttft_said_ms=said[0],
+        ttft_true_ms=ttft,
+        ttft_error_ms=said[0] - ttft,
+        tpot_error_percent=100 * (said[1] / tpot - 1),
+        cpu_us=1e6 * process.cpu_between(first) / sum(line.output_tokens for line in served),
+        tokens_per_s=delivered,
+        delivered_percent=100 * delivered / load.pace.tokens_per_s(load.streams),
+        memory_mb=process.peak_mb,
+        first_request_s=first - process.started,
+        unfinished=sum(line.outcome != "ok" for line in served),
+        server_cpu_percent=100 * server.process.share_of_core(ramped, last),
+        server_late_ms=lateness_ms(served, load.pace),
+    )

@@ -1,0 +1,47 @@
+"""An environment of its own for each peer, made on first use."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from harness import CannotMeasure
+from harness.process import say
+
+HOME = Path(os.environ.get("LLM_USERS_BENCH_DIR") or "~/.cache/llm-users-bench").expanduser().absolute()
+_PYTHON = "3.12"
+
+
+def _call(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise CannotMeasure(f"`{' '.join(map(str, command))}` failed:\n{done.stderr[-2000:]}")
+
+
+@cache
+def _uv():
+    if found := shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv"):
+        return found
+    _call(sys.executable, "-m", "venv", HOME / "uv")
+    _call(HOME / "uv/bin/pip", "install", "uv")
+    return HOME / "uv/bin/uv"
+
+
+def _python():
+    """uv finds or fetches a version by itself, but does not see those that pyenv has not activated."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or "~/.pyenv").expanduser()
+    return min(pyenv.glob(f"versions/{_PYTHON}.*/bin/python"), default=_PYTHON)
+
+
+def install(program, requirements):
+    """Gives the path of `program`."""
+    folder, wanted = HOME / program, " ".join(requirements)
+    stamp = folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        say(f"Installing {wanted} into {folder}, once.")
+        _call(_uv(), "venv", "--allow-existing", "--python", _python(), folder)
+        _call(_uv(), "pip", "install", "--compile-bytecode", "--python", folder / "bin/python", *requirements)
+        stamp.write_text(wanted)
+    return folder / "bin" / program

@@ -1,0 +1,226 @@
+/* Streamed OpenAI chat with the simulator's events and log, for loads that the simulator cannot carry.
+ *
+ *     fast_server TTFT_MS TPOT_MS LOG
+ *
+ * It listens on a free port of the loopback, and reads only requests as llm-users writes them.
+ */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <err.h>
+#include <errno.h>
+#include <math.h>
+#include <netinet/tcp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_FILES = 1 << 16, QUEUE_SIZE = 2 * MOST_FILES, REQUEST_BYTES = 1 << 14, WRITES_A_TURN = 128 };
+static const double SHORTEST_SLEEP = 0.0002, LONGEST_SLEEP = 0.1;
+
+#define HEAD "data: {\"id\":\"chatcmpl-1\",\"object\":\"chat.completion.chunk\",\"created\":1700000000," \
+             "\"model\":\"simulated\",\"system_fingerprint\":\"simulator\",\"choices\":"
+#define TOKEN(reason) HEAD "[{\"index\":0,\"delta\":{\"role\":\"assistant\",\"content\":\" rain\"}," \
+                      "\"logprobs\":null,\"finish_reason\":" reason "}]}\n\n"
+#define USAGE HEAD "[],\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d}}\n\n"
+#define MODELS "{\"object\":\"list\",\"data\":[{\"id\":\"simulated\",\"object\":\"model\"}]}"
+
+typedef struct {
+    char *request;
+    int filled, input_tokens, requested, sent;
+    unsigned ended; /* Requests so far. A timer from an earlier one is void. */
+    double received, arrived, first_write, last_write;
+} Link;
+
+typedef struct { double due; int fd; unsigned ended; } Timer;
+
+/* All first tokens wait equally long, as do all later ones, so each kind comes due in order. */
+typedef struct { Timer timers[QUEUE_SIZE]; unsigned head, tail; } Queue;
+
+static Link links[MOST_FILES];
+static Queue first_tokens, later_tokens;
+static double ttft, tpot;
+static FILE *served;
+static char token[512];
+static int token_size;
+static volatile sig_atomic_t stopping;
+
+static double seconds(struct timespec time) { return time.tv_sec + time.tv_nsec / 1e9; }
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time); /* The clock of the kernel's packet stamps. */
+    return seconds(time);
+}
+
+static void push(Queue *queue, double due, int fd) {
+    if (queue->tail - queue->head == QUEUE_SIZE) errx(1, "too many timers");
+    queue->timers[queue->tail++ % QUEUE_SIZE] = (Timer){due, fd, links[fd].ended};
+}
+
+static double soonest(const Queue *queue) {
+    return queue->head == queue->tail ? INFINITY : queue->timers[queue->head % QUEUE_SIZE].due;
+}
+
+static void end_request(Link *link, const char *outcome) {
+    if (!link->requested) return;
+    char first[32] = "null", gap[32] = "null";
+    if (link->sent > 0) sprintf(first, "%.4f", 1e3 * (link->first_write - link->received));
+    if (link->sent > 1) sprintf(gap, "%.4f", 1e3 * (link->last_write - link->first_write) / (link->sent - 1));
+    double end = link->sent == link->requested ? link->last_write : now();
+    fprintf(served,
+            "{\"outcome\":\"%s\",\"error\":null,\"received\":%.6f,\"queue_ms\":0,\"ttft_ms\":%s,\"tpot_ms\":%s,"
+            "\"e2e_ms\":%.4f,\"input_tokens\":%d,\"requested_tokens\":%d,\"output_tokens\":%d}\n",
+            outcome, link->received, first, gap, 1e3 * (end - link->received), link->input_tokens,
+            link->requested, link->sent);
+    link->requested = 0;
+    link->ended++;
+}
+
+static void hang_up(int fd) {
+    end_request(&links[fd], "cancelled");
+    links[fd].filled = 0;
+    close(fd);
+}
+
+/* A whole reply fits in a socket's buffer, so a short write means that the client is gone. */
+static int put(int fd, const char *data, int size) {
+    if (send(fd, data, size, MSG_NOSIGNAL) == size) return 1;
+    hang_up(fd);
+    return 0;
+}
+
+static int chunk(char *into, const char *data) { return sprintf(into, "%zx\r\n%s\r\n", strlen(data), data); }
+
+static int put_last_token(int fd) {
+    char usage[512], data[2048];
+    int in = links[fd].input_tokens, out = links[fd].requested;
+    sprintf(usage, USAGE, in, out, in + out);
+    const char *events[] = {TOKEN("\"length\""), usage, "data: [DONE]\n\n", ""};
+    int size = 0;
+    for (int i = 0; i < 4; i++) size += chunk(data + size, events[i]);
+    return put(fd, data, size);
+}
+
+static void write_token(Timer timer) {
+    Link *link = &links[timer.fd];
+    if (link->ended != timer.ended) return;
+    int last = link->sent + 1 == link->requested;
+    double before = now(); /* The client that the write wakes may take this core away. */
+    if (!(last ? put_last_token(timer.fd) : put(timer.fd, token, token_size))) return;
+    link->last_write = before;
+    if (!link->sent++) link->first_write = before;
+    if (last) end_request(link, "ok");
+    else push(&later_tokens, timer.due + tpot, timer.fd);
+}
+
+static int number_after(const char *text, const char *label) {
+    const char *found = strcasestr(text, label);
+    return found ? atoi(found + strlen(label)) : 0;
+}
+
+static void answer(int fd, const char *body) {
+    static const char CHAT[] = "POST /v1/chat/completions ", LIST[] = "GET /v1/models ";
+    static const char STREAM[] =
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+    Link *link = &links[fd];
+    int requested = number_after(body, "\"max_tokens\":");
+    if (strncmp(link->request, CHAT, strlen(CHAT)) || requested < 1) {
+        char page[256];
+        int found = !strncmp(link->request, LIST, strlen(LIST));
+        const char *status = found ? "200 OK" : "404 Not Found", *text = found ? MODELS : "";
+        put(fd, page, sprintf(page, "HTTP/1.1 %s\r\ncontent-length: %zu\r\n\r\n%s", status, strlen(text), text));
+        return;
+    }
+    link->requested = requested;
+    link->sent = 0;
+    link->input_tokens = 1;
+    for (; *body; body++) link->input_tokens += *body == ' ';
+    if (put(fd, STREAM, strlen(STREAM))) push(&first_tokens, link->arrived + ttft, fd);
+}
+
+static void read_request(int fd) {
+    Link *link = &links[fd];
+    if (!link->request && !(link->request = malloc(REQUEST_BYTES + 1))) err(1, "malloc");
+    union { struct cmsghdr header; char space[CMSG_SPACE(sizeof(struct timespec))]; } control;
+    struct iovec room = {link->request + link->filled, REQUEST_BYTES - link->filled};
+    struct msghdr message = {
+        .msg_iov = &room, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    ssize_t size = recvmsg(fd, &message, 0);
+    if (size < 0 && errno == EAGAIN) return;
+    if (size <= 0 || link->requested) {
+        hang_up(fd);
+        return;
+    }
+    struct cmsghdr *stamp = CMSG_FIRSTHDR(&message);
+    link->arrived = stamp ? seconds(*(struct timespec *)CMSG_DATA(stamp)) : now();
+    if (!link->filled) link->received = link->arrived;
+    link->request[link->filled += size] = 0;
+    const char *blank = strstr(link->request, "\r\n\r\n");
+    if (blank && (int)strlen(blank + 4) >= number_after(link->request, "content-length:")) {
+        link->filled = 0;
+        answer(fd, blank + 4);
+    }
+}
+
+static void watch(int poller, int fd) {
+    struct epoll_event event = {EPOLLIN, {.fd = fd}};
+    if (epoll_ctl(poller, EPOLL_CTL_ADD, fd, &event)) err(1, "epoll_ctl");
+}
+
+/* The sockets that it accepts inherit its options. */
+static int open_listener(void) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t size = sizeof address;
+    int on = 1, fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (setsockopt(fd, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on) ||
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) ||
+        bind(fd, (struct sockaddr *)&address, size) || listen(fd, SOMAXCONN) ||
+        getsockname(fd, (struct sockaddr *)&address, &size))
+        err(1, "cannot listen");
+    printf("http://127.0.0.1:%d\n", ntohs(address.sin_port));
+    fflush(stdout);
+    return fd;
+}
+
+static void stop(int number) { stopping = number; }
+
+int main(int argc, char **argv) {
+    if (argc != 4) errx(2, "give TTFT_MS TPOT_MS LOG");
+    ttft = atof(argv[1]) / 1e3;
+    tpot = atof(argv[2]) / 1e3;
+    if (!(served = fopen(argv[3], "w"))) err(1, "%s", argv[3]);
+    token_size = chunk(token, TOKEN("null"));
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max < MOST_FILES ? files.rlim_max : MOST_FILES;
+    setrlimit(RLIMIT_NOFILE, &files);
+    signal(SIGTERM, stop);
+    int poller = epoll_create1(0), listener = open_listener();
+    watch(poller, listener);
+
+    while (!stopping) {
+        double time = now();
+        for (int i = 0; i < WRITES_A_TURN; i++) {
+            Queue *queue = soonest(&first_tokens) < soonest(&later_tokens) ? &first_tokens : &later_tokens;
+            if (soonest(queue) > time) break;
+            write_token(queue->timers[queue->head++ % QUEUE_SIZE]);
+        }
+        double wait = fmin(fmin(soonest(&first_tokens), soonest(&later_tokens)) - now(), LONGEST_SLEEP);
+        struct timespec timeout = {0, wait > 0 ? 1e9 * fmax(wait, SHORTEST_SLEEP) : 0};
+        struct epoll_event events[64];
+        int ready = epoll_pwait2(poller, events, 64, &timeout, NULL);
+        if (ready < 0 && errno != EINTR) err(1, "epoll_pwait2");
+        for (int i = 0; i < ready; i++) {
+            int fd = events[i].data.fd;
+            if (fd != listener) read_request(fd);
+            else if ((fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) >= 0) watch(poller, fd);
+        }
+    }
+    for (int fd = 0; fd < MOST_FILES; fd++) end_request(&links[fd], "failed");
+    return fclose(served) != 0;
+}
