@@ -98,7 +98,7 @@ def test_calls_that_the_server_leaves_open_do_not_pile_up(max_streams, left_open
 
 
 def test_a_connection_is_used_again_after_a_cancel_a_stall_and_an_error():
-    scripts = iter([[token(" a")], [token(" a")], [status(13)], WHOLE])
+    scripts = iter([[token("")], [token(" a")], [status(13)], WHOLE])
     with GrpcMock(lambda _: next(scripts)) as mock, connect(mock, stall_timeout=0.5) as client:
         records = [client.send(Request("x", 5, abandon_after=0.6)), *(client.send(REQUEST) for _ in range(3))]
     assert [record.error for record in records] == ["abandoned", "stalled", "grpc_internal", None]
