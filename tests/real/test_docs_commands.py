@@ -1,0 +1,41 @@
+"""The commands of each page, in order, and the example workloads, all shortened and against the simulator."""
+
+import pytest
+
+from tests.support.docs import PAGES, README, Reader, commands
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != README and commands(page)], ids=lambda page: page.name
+)
+def test_a_pages_commands_run(page, runs, simulator):
+    reader = Reader(runs, simulator, seconds=2)
+    for command in commands(page):
+        reader.shell(command)
+
+
+@pytest.mark.parametrize(
+    ("name", "shows"),
+    [
+        ("chat", lambda summary: len(summary["turns"]) >= 2),
+        ("rag", lambda summary: summary["tokens"]["cached_share"] > 0),
+        ("mix", lambda summary: set(summary["scenarios"]) == {"chat", "summarise", "classify"}),
+        ("sweep", lambda summary: [stage["rate"] for stage in summary["stages"]] == [1, 2, 4, 8]),
+        (
+            "trace",
+            lambda summary: (
+                summary["metrics"]["input_tokens"]["min"] < summary["metrics"]["input_tokens"]["max"]
+            ),
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_example_workload_runs(name, shows, runs, simulator):
+    reader = Reader(runs, simulator, seconds=4)
+    reader.shell(f"llm-users run configs/{name}.yaml")
+
+    (summary,) = reader.summaries()
+    assert shows(summary), summary
+    assert summary["requests"]["ok"] + summary["requests"]["warmup"] == len(reader.sim.log())
