@@ -70,11 +70,18 @@ def print_results(load, runs):
         cells = [spread([getattr(each, field) for each in repeats], form) for field, form in COLUMNS.values()]
         rows.append([name, *cells, remarks(repeats, load)])
     print_table(["tool", *COLUMNS, "remarks"], rows)
-    peers = {name: median(each.cpu_us for each in repeats) for name, repeats in runs.items() if name != US}
-    if peers and US in runs:
-        best, share = min(peers, key=peers.get), SHARE_OF_BEST_PEER.get(load.streams)
-        ratio = partial(Figure, f"CPU a token over {best}'s", form=".3f", target=share and at_most(share))
-        print_figures({US: [[ratio(each.cpu_us / peers[best])] for each in runs[US]]})
+    if US in runs and len(runs) > 1:
+        print_figures({US: [list(ratios(each, runs, load)) for each in runs[US]]})
+
+
+def ratios(ours, runs, load):
+    """The target is set against the best peer that is made for LLMs, which plain Locust is not."""
+    cpu = {name: median(each.cpu_us for each in repeats) for name, repeats in runs.items() if name != US}
+    best = min(cpu.keys() - {"locust"}, key=cpu.get, default=None)
+    share = SHARE_OF_BEST_PEER.get(load.streams)
+    for name, theirs in cpu.items():
+        target = at_most(share) if share and name == best else None
+        yield Figure(f"CPU a token over {name}'s", ours.cpu_us / theirs, "", ".3f", target)
 
 
 def print_flags(names, load):

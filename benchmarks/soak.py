@@ -110,7 +110,7 @@ def soak(requests, users):
 def main():
     flags = parser(__doc__)
     flags.add_argument("--requests", type=int, default=1_000_000, help="in the long run")
-    flags.add_argument("--users", type=int, default=128, help="over both workers")
+    flags.add_argument("--users", type=int, default=64, help="over both workers")
     options = flags.parse_args()
     title = f"{options.requests:,} requests"
     run_cases({title: partial(soak, options.requests, options.users)}, options.repeats)

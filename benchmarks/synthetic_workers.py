@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import gevent
-from locust import User
+from locust import User, argument_parser
 from locust.env import Environment
 
 from llm_users import __version__
@@ -112,6 +112,9 @@ class SyntheticWorker:
 
 
 def main(port, count, ttft_ms, tpot_ms, out):
+    # Each worker here would stall all the others by building an argument parser as the run starts.
+    argument_parser.default_args_dict = cache(argument_parser.default_args_dict)
+    argument_parser.default_args_dict()
     totals = Counter(records=0, checksum=0, late_jobs=0, last=0)
     workers = [SyntheticWorker(int(port), float(ttft_ms), float(tpot_ms), totals) for _ in range(int(count))]
     for worker in workers:

@@ -9,7 +9,7 @@ import yaml
 
 from harness.closed_loop import INPUT_TOKENS
 from harness.environments import install
-from harness.tool import LLM_USERS, TOKENIZER
+from harness.tool import LLM_USERS, TOKENIZER, reported_means
 
 MODEL = "simulated"
 QUIET = {
@@ -52,7 +52,7 @@ def _llm_users(load, url):
     return Plan(
         ["run", CONFIG, "--out", "results"],
         "results/summary.json",
-        lambda summary: tuple(summary["metrics"][name]["mean"] for name in ("ttft_ms", "tpot_ms")),
+        reported_means,
         load.config(url=url, metrics_url=False),
         statuses=(0, 1, 3),
     )

@@ -29,6 +29,10 @@ def cached_tokenizer():
         raise CannotMeasure(f"Cannot download the tokenizer of {TOKENIZER}: {error}") from None
 
 
+def reported_means(summary):
+    return tuple(summary["metrics"][name]["mean"] for name in ("ttft_ms", "tpot_ms"))
+
+
 class Run(Process):
     """`llm-users run` or `search`, with its config and results in `folder`."""
 
@@ -55,10 +59,9 @@ class Run(Process):
         return self.read("summary.json")
 
     def means(self):
-        """The mean TTFT and TPOT that it reported."""
         if not self.summary["requests"]["ok"]:
             raise self.failure("completed no request")
-        return tuple(self.summary["metrics"][name]["mean"] for name in ("ttft_ms", "tpot_ms"))
+        return reported_means(self.summary)
 
     def records(self):
         for batch in read_records(self.results / "requests.jsonl"):
