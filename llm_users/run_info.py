@@ -23,6 +23,8 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
 
     cpu_mean: float = 0.0
     cpu_max: float = 0.0
+    stalled_s: float = 0.0
+    """Seconds in which it could not send, because it or the master was held up."""
     lost: bool = False
     """It never gave its last report."""
     missing: int = 0

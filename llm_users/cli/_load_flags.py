@@ -45,12 +45,15 @@ def start(parser: argparse.ArgumentParser, argv: list[str], search: bool = False
 
 
 def _split(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[str], list[str]]:
-    """A word belongs to the flag before it, unless it is the name of a YAML file."""
+    """A word belongs to the flag before it, unless it is a YAML file that the flag cannot mean."""
     ours: list[str] = []
     theirs: list[str] = []
-    side = ours
+    side, previous = ours, ""
     for word in argv:
-        if word.startswith("-") and not word[1:].isdigit() and word != "-":
+        is_flag = word.startswith("-") and not word[1:].isdigit() and word != "-"
+        if is_flag:
             side = ours if word.partition("=")[0] in parser._option_string_actions else theirs
-        (ours if word.lower().endswith((".yaml", ".yml")) and not word.startswith("-") else side).append(word)
+        is_file = not is_flag and word.lower().endswith((".yaml", ".yml")) and not previous.endswith("config")
+        (ours if is_file else side).append(word)
+        previous = word
     return ours, theirs

@@ -69,6 +69,16 @@ class Load(Section):
     )
     stages: list[Stage] = Field(default=[], description="Steps and ramps, one after the other.")
 
+    @property
+    def peak_users(self) -> int:
+        return int(
+            max([self.users or 0, *(max(s.users, s.to or 0) for s in self.stages if s.users is not None)])
+        )
+
+    @property
+    def peak_rate(self) -> float:
+        return max([self.rate or 0, *(max(s.rate, s.to or 0) for s in self.stages if s.rate is not None)])
+
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
         kinds = [key for key in ("users", "rate", "stages") if getattr(self, key)]

@@ -12,6 +12,7 @@ from llm_users.run_info import RunInfo
 _FEWEST_TOUCHED = 20
 _MOST_TOUCHED = 0.1
 _MOST_SHIFT = 0.05
+_LONG_STALL = 4.0
 _COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
 
@@ -34,6 +35,14 @@ def _advice(cpu_max: float | None, processes: int, needed: int) -> str:
             f"give its {plural(processes, 'process')} a quiet machine, or run {more}."
         )
     return f"Its CPU use peaked at {cpu_max:.0%}: this load needs {more}."
+
+
+def stall_message(seconds: float) -> str:
+    """Users that send nothing leave no late request behind, so a stall is judged by itself."""
+    return (
+        f"A process sent nothing for {seconds:.0f} s, because it or the master was frozen or cut off. "
+        "The load and the throughput were lower for it."
+    )
 
 
 def trust(group: Group, run: RunInfo) -> Json:
@@ -60,6 +69,9 @@ def trust(group: Group, run: RunInfo) -> Json:
                 f"{plural(sent, 'request')} ({percent(touched / sent)}){f', {moved}' if moved else ''}. "
                 + _advice(cpu_max, processes, needed)
             )
+    stalled = max((worker.stalled_s for worker in workers), default=0)
+    if stalled >= _LONG_STALL and stalled > _MOST_TOUCHED * ((run.measured_to or run.start) - run.start):
+        faults.append(stall_message(stalled))
     if errors:
         faults.append(
             f"{plural(errors, 'request')} failed in the tester, not in the server; see the errors named "

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from llm_users.errors import Exit
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.slo import Totals
+from llm_users.metrics.trust import stall_message
 from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.record import TOUCHED_MS
 
@@ -76,6 +77,9 @@ def _about_the_run(summary: Json) -> Iterator[str]:
             f"{plural(requests['sent'], 'request')}: too few to distrust the run, "
             "but they may show in p99 and max."
         )
+    stalled = max((worker["stalled_s"] for worker in generator["workers"].values()), default=0)
+    if generator["trusted"] and stalled >= 1:
+        yield stall_message(stalled)
     if requests["dropped"]:
         yield (
             f"load.max_in_flight stopped {plural(requests['dropped'], 'request')} from being sent. "

@@ -43,6 +43,7 @@ class Member:
     def note(self, report: Report) -> None:
         elapsed, self.heard, self.report = monotonic() - self.heard, monotonic(), report
         self.owed -= report.settled + report.refunded
+        self.info.stalled_s = round(self.info.stalled_s + report.stalled, 3)
         if report.cpu:
             self.cpu_seconds += report.cpu * elapsed
             self.seconds += elapsed

@@ -26,6 +26,7 @@ class Dealer:
         self._load, self._source, self._crew = config.load, source, crew
         self._random = random.Random(f"{config.seed} arrivals")
         self._left = config.load.requests
+        self._users = config.load.peak_users
         self._dry = self._dealing = False
         self._turn = 0
         self._phase: Phase | None = None
@@ -36,7 +37,7 @@ class Dealer:
     @property
     def done(self) -> bool:
         """There is nothing more to deal, and all that was dealt is accounted for."""
-        spent = self._dry or self._left == 0
+        spent = self._dry or (self._left == 0 and not self._lost_with_stock())
         return spent and not self._dealing and not any(member.owed > 0 for member in self._crew.working)
 
     def refund(self, requests: int) -> None:
@@ -45,9 +46,22 @@ class Dealer:
 
     def deal(self, table: Timetable, now: float) -> None:
         self._dealing = True
+        self._reclaim()
         self._restock()
         self._deal_timed(table, now)
         self._dealing = False
+
+    def _reclaim(self) -> None:
+        """Deal a lost worker's stock again, but only last of all: it may yet come back and use it."""
+        if self._left == 0:
+            for member in self._lost_with_stock():
+                self._left += member.report.stock
+                member.owed -= member.report.stock
+                member.report.stock = 0
+
+    def _lost_with_stock(self) -> list[Member]:
+        working = {member.id for member in self._crew.working}
+        return [m for m in self._crew.members.values() if m.id not in working and m.report.stock]
 
     def _restock(self) -> None:
         """Give users a job each and some in reserve, but near the end none that another worker could use."""
@@ -56,7 +70,7 @@ class Dealer:
             report = member.report
             reserve = max(report.takers, _LEAST_STOCK) if report.takers else 0
             if self._left is not None:
-                reserve = min(reserve, self._left // (4 * len(members)))
+                reserve = min(reserve, max(self._left - self._users, 0) // (4 * len(members)))
             wanted = report.waiting + reserve - report.stock - (member.stocked - report.received)
             while wanted > 0 and self._left != 0 and not self._dry:
                 jobs = [job for _ in range(min(wanted, _SLICE)) if (job := self._charge(self._draw()))]

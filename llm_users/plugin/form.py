@@ -141,13 +141,15 @@ class _Form:
 
     def _start(self, posted: Any) -> Any:
         master, environment = self._master, self._environment
-        settings, changed = self._read(posted)
+        self._pick(posted)
+        ours = any(map(is_llm_user, environment.user_classes))
+        settings, changed = self._read(posted) if ours else (master.settings, {"host": posted.get("host")})
         shown = [
             name for name in self._web.template_args.get("extra_options", {}) if not name.startswith("llm_")
         ]
         passed = [(name, value) for name, value in posted.items(multi=True) if name in (*_FOR_LOCUST, *shown)]
         # Locust wants these two, and a shape may read them. Our own load comes from the settings.
-        common = ("user_count", "spawn_rate", "run_time") if environment.shape_class else ()
+        common = ("user_count", "spawn_rate", "run_time") if environment.shape_class or not ours else ()
         passed += [(name, posted[name]) for name in common if name in posted]
         passed += [(name, "1") for name in ("user_count", "spawn_rate") if name not in dict(passed)]
         # A host given to Locust replaces that of every User class, so an unchanged one is left out.
@@ -162,6 +164,16 @@ class _Form:
             if master.starting.value:
                 raise InputError(master.starting.value)
         return answer
+
+    def _pick(self, posted: Any) -> None:
+        """Locust applies `--class-picker` only as it starts the test, which is too late for the settings."""
+        environment = self._environment
+        if self._web.userclass_picker_is_active:
+            classes: dict[str, Any] = environment.available_user_classes or {}
+            shapes: dict[str, Any] = environment.available_shape_classes or {}
+            picked = [classes[name] for name in posted.getlist("user_classes") if name in classes]
+            environment.user_classes = picked or list(classes.values())
+            environment.shape_class = shapes.get(posted.get("shape_class"))
 
     def _read(self, posted: Mapping[str, str]) -> tuple[Settings, dict[str, str]]:
         """The chosen config, overridden by the fields that were changed."""

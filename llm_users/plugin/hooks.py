@@ -1,5 +1,7 @@
 """Where the plugin joins Locust."""
 
+import errno
+import socket
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,11 +58,22 @@ def attach(environment: Environment, **_: Any) -> None:
         if environment.web_ui:
             from llm_users.plugin import dashboard, form
 
+            _check_port(environment.web_ui.host, environment.web_ui.port)
             dashboard.install(environment.web_ui, lambda: master.run, form.install(environment, master))
     except InputError as error:
         terminal.error(str(error))
         master.abort(Exit.BAD_INPUT)
     gevent.get_hub().loop.update_now()
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(
+                f"the web UI's port, {port}, is in use. Choose another with --web-port."
+            ) from None
 
 
 def _settings(environment: Environment) -> Settings:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import locust.main
+from locust.exception import RPCError
 
+from llm_users.errors import Exit, InputError
 from llm_users.plugin import system, users  # noqa: F401  (importing the users installs the hooks)
 from llm_users.plugin.hooks import FRONT_DOOR
 from llm_users.plugin.settings import Settings
@@ -39,8 +41,10 @@ def launch(
             port = str(probe.getsockname()[1])
         defaults |= {"LOCUST_MASTER_BIND_PORT": port, "LOCUST_MASTER_NODE_PORT": port}
     status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
-    run = FRONT_DOOR.master.run if FRONT_DOOR.master else None
-    return Outcome(status, run.folder.path if run else None)
+    if FRONT_DOOR.master and FRONT_DOOR.master.run:
+        return Outcome(status, FRONT_DOOR.master.run.folder.path)
+    # Locust's 1 for a start that failed would read as a server that fell short.
+    return Outcome(Exit.BAD_INPUT if status in (1, -1) else status, None)
 
 
 def launch_worker(locust_args: Sequence[str]) -> int:
@@ -65,6 +69,10 @@ def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
         if isinstance(end.code, str):
             raise
         return int(end.code or 0)
+    except RPCError as error:
+        raise InputError(f"{error}. Choose another --master-bind-host or --master-bind-port.") from None
+    except OSError as error:
+        raise InputError(f"{error}. Check the paths given to --csv, --html and the like.") from None
     return 0
 
 

@@ -1,7 +1,7 @@
 """The leading side of a process: it turns Locust's start and stop into runs, and ends with their status.
 
 Locust's events come too late to refuse a test or to change its users, and too early to drain it.
-So the runner's `start` and `stop` are wrapped; everything in Locust goes through those two.
+So the runner's `start`, `stop` and `quit` are wrapped; everything in Locust goes through those.
 """
 
 import logging
@@ -58,12 +58,14 @@ class Master:
         self._vetted: set[str] = set()
         self._refused: set[str] = set()
         self._spawner = Spawner(self._runner)
-        self._locust_stop = self._runner.stop
-        vars(self._runner).update(start=self._start, stop=self._stop)
+        self._locust_stop, self._locust_quit = self._runner.stop, self._runner.quit
+        self._stopping = self._quit_asked = False
+        vars(self._runner).update(start=self._start, stop=self._stop, quit=self._quit)
         messages.listen(self._runner, messages.TO_MASTER, self._receive)
         system.take_signals(self._interrupt)
         events = environment.events
         events.test_start.add_listener(lambda **_: self._started.set())
+        events.spawning_complete.add_listener(lambda **_: self._program and self._program.count_ours())
         events.worker_report.add_listener(self._vet)
         events.reset_stats.add_listener(self._reset)
         events.quitting.add_listener(self._quitting)
@@ -77,7 +79,7 @@ class Master:
         configs = settings.configs(classes, shaped=self._environment.shape_class is not None)
         for each in classes:
             load = configs[each.__name__].load
-            open_loop = load.users is None and not (load.stages and all(s.rate is None for s in load.stages))
+            open_loop = load.peak_rate or not load.peak_users
             if open_loop and any(isinstance(task, type) and issubclass(task, TaskSet) for task in each.tasks):
                 raise InputError(
                     f"{each.__name__} has a TaskSet, which runs without end and so cannot follow a rate "
@@ -124,11 +126,21 @@ class Master:
         elif self.busy:
             self._conductor.kill(block=False)
         self._over.wait()
-        self._spawner.halt()
-        self._locust_stop(*args, **kwargs)
+        if self._stopping:
+            return
+        self._stopping = True
+        try:
+            self._spawner.halt()
+            self._locust_stop(*args, **kwargs)
+        finally:
+            self._stopping = False
         runner = self._runner
         if isinstance(runner, MasterRunner) and runner.state == STATE_STOPPING and runner.clients.missing:
             runner.update_state(STATE_STOPPED)  # Locust would wait a minute for them.
+
+    def _quit(self) -> None:
+        self._quit_asked = True
+        self._locust_quit()
 
     def _conduct(self, shape_tick: tuple[Ramp, list[type[User]] | None] | None) -> None:
         stopped_by_locust, why = False, "the start was cancelled."
@@ -137,6 +149,7 @@ class Master:
             run, program = self._prepare()
             program.start(shape_tick)
             self.run, self._program = run, program
+            program.count_ours()
             self.starting.set(None)
             with self._terminal.progress(run):
                 program.play()
@@ -154,7 +167,8 @@ class Master:
             self.starting.set(why)
         self._program = self._pending = None
         self._over.set()
-        if not stopped_by_locust:
+        # Headless, nobody is there to start again, and Locust's own timer is off.
+        if not stopped_by_locust or (self._options.headless and not self._quit_asked):
             self._wind_up()
 
     def _prepare(self) -> tuple[Run, Program]:
@@ -176,10 +190,14 @@ class Master:
 
     def _conclude(self, run: Run, program: Program) -> None:
         search = program.search.result() if program.search else None
+        deserted = program.deserted and not self._signals
+        if deserted:
+            run.warn("The last worker left, which ended the run early.")
         summary = run.finish(program.interrupted, search)
         if run.problem:
             raise InputError(f"{run.problem} The results so far are in {run.folder.path}.")
         self._status = program.search.exit_status() if program.search else exit_status(summary)
+        self._status = Exit.UNTRUSTED if deserted else self._status
         self._terminal.summary(summary, run.folder.path, search)
 
     def _wind_up(self) -> None:
@@ -193,9 +211,9 @@ class Master:
             if options.autoquit == -1:
                 return
             gevent.sleep(options.autoquit)
-        self._quit()
+        self._shut_down()
 
-    def _quit(self) -> None:
+    def _shut_down(self) -> None:
         self._runner.quit()
         if self._environment.web_ui:
             self._environment.web_ui.stop()
@@ -215,7 +233,7 @@ class Master:
         elif self.busy:
             self._conductor.kill(block=False)
         elif self._signals == 1:
-            self._quit()
+            self._shut_down()
             if waiting_for_workers:
                 self.abort(code)
 

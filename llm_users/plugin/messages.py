@@ -89,6 +89,8 @@ class Report(Message, kw_only=True):
     """Users that take jobs from the stock."""
     finished_users: int = 0
     """Users whose own workload has run out."""
+    stalled: float = 0.0
+    """Seconds in which it could not send: frozen, out of jobs, or without word from the master."""
     cpu: float = 0.0
     clock: Literal["kernel", "process"] = "kernel"
     leaving: bool = False

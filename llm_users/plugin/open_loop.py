@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import gevent
 from gevent.event import Event
 from gevent.pool import Group
-from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopUser
+from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopTest, StopUser
 
 from llm_users.plugin.station import Station
 from llm_users.workload import Job
@@ -32,6 +32,7 @@ class OpenLoop:
         self._station, self._classes, self._started = station, classes, started
         self._jobs: list[tuple[float, int, Job]] = []
         self._added = Event()
+        self._stopping = False
         self._users: list[LLMUser] = []
         self.arrivals = Group()
         self._runner = gevent.spawn(self._run)
@@ -66,7 +67,7 @@ class OpenLoop:
         station = self._station
         self._users = [each(station.environment) for each in self._classes]
         for user in self._users:
-            self._guarded(user, user.on_start)
+            self._guarded(user, user.client._open_loop_start)
         weights = [user.weight or 1 for user in self._users]
         while True:
             self._added.clear()
@@ -86,6 +87,13 @@ class OpenLoop:
             work(*args)
         except (StopUser, RescheduleTask, RescheduleTaskImmediately):
             pass
+        except StopTest as reason:
+            if not self._stopping:
+                self._stopping = True
+                logger.error("%s", reason)
+                runner, options = user.environment.runner, user.environment.parsed_options
+                assert runner and options
+                gevent.spawn(runner.quit if options.headless else runner.stop)
         except Exception as error:
             logger.exception("%s", error)
             user.environment.events.user_error.fire(

@@ -37,8 +37,10 @@ class Program:
         self._load = run.config.load
         self._workers: list[str] = []
         self._spacing = 0.0
+        self._counted = False
         self.stop_asked = False
         self.interrupted = False
+        self.deserted = False
         self.drain = self._load.drain
 
     def start(self, shape_tick: tuple[Ramp, list[type[User]] | None] | None) -> None:
@@ -72,6 +74,7 @@ class Program:
             whole = whole and self._search(self.search)
         now = run.now()
         if not whole:
+            self.deserted = not run.crew.working
             self.interrupted |= not self._environment.shape_class or run.problem is not None
             if not self.search:
                 table.measured_to = min(max(now, table.measured_from), table.measured_to or math.inf)
@@ -125,16 +128,35 @@ class Program:
         """Whether `load.requests`, the trace or every user's own workload is used up."""
         run, runner = self._run, self._environment.runner
         assert runner
+        if self.search or self._load.stages or self._environment.shape_class or run.in_flight:
+            return run.dealer.done
         working = run.crew.working
         finished = sum(member.report.finished_users for member in working)
-        if finished and not self.search and not self._load.stages and not run.in_flight:
-            ours = [each.__name__ for each in self._environment.user_classes if is_llm_user(each)]
-            if self._load.users is None:
-                return finished >= len(working) * len(ours)
-            spawned = runner.target_user_classes_count
-            if sum(spawned.values()) == self._spawner.users:
-                return finished >= sum(spawned.get(name, 0) for name in ours)
-        return run.dealer.done
+        ours = [each.__name__ for each in self._environment.user_classes if is_llm_user(each)]
+        if self._load.users is None:
+            return finished >= len(working) * len(ours) or run.dealer.done
+        if self._spawner.ramping or not self._spawner.users:
+            return run.dealer.done
+        spawned = sum(runner.target_user_classes_count.get(name, 0) for name in ours)
+        if not spawned:
+            run.problem = (
+                f"no user is of the class {' or '.join(ours)}. Raise load.users (-u), or its weight."
+            )
+        return finished >= spawned or not runner.user_count or run.dealer.done
+
+    def count_ours(self) -> None:
+        """Once Locust has spawned its users."""
+        assert self._environment.runner
+        spawned = self._environment.runner.target_user_classes_count
+        ours = sum(
+            spawned.get(each.__name__, 0) for each in self._environment.user_classes if is_llm_user(each)
+        )
+        if 0 < ours < self._spawner.users and not self._counted:
+            self._counted = True
+            self._run.warn(
+                f"Of the {self._spawner.users} users asked for, {ours} send LLM requests; the classes' "
+                "`weight` and `fixed_count` decide. Figures by users name the whole number."
+            )
 
     def _set_users(self, users: int | None, seconds: float) -> None:
         """An open loop has no users of ours, and one of each other class, or its `fixed_count`."""

@@ -29,6 +29,10 @@ def mend(environment: Environment) -> None:
     # Our users are light, and staggered.
     logging.getLogger("locust.runners").addFilter(lambda record: "rate is very high" not in str(record.msg))
 
+    # We keep the time limit ourselves.
+    if any(map(is_llm_user, environment.user_classes)):
+        logging.getLogger("locust.main").addFilter(lambda record: "No run time limit" not in str(record.msg))
+
     # While a master waits for its forked workers to exit, the CSV writer can wake to closed files.
     write = StatsCSVFileWriter.stats_writer
 

@@ -26,6 +26,10 @@ class Spawner:
     def users(self) -> int:
         return self._last[0].users if self._last else 0
 
+    @property
+    def ramping(self) -> bool:
+        return bool(self._greenlet)
+
     def go(
         self,
         ramps: Sequence[Ramp],
@@ -41,7 +45,7 @@ class Spawner:
 
     def again(self) -> None:
         """Share the users out anew, as the workers have changed. A ramp that is under way does so itself."""
-        if self._last and not self._greenlet:
+        if self._last and not self.ramping:
             self.go([Ramp(self.users)], self._last[1])
 
     def halt(self) -> None:

@@ -28,6 +28,8 @@ _ADMIT_AHEAD = 0.01
 _LONGEST_STAGGER = 1.0
 """Locust starts users in bursts a second apart, and the stagger only smooths each burst."""
 _CUTS_AT_A_TIME = 200
+_FROZEN = 1.0
+"""Seconds between two reports that only a frozen process takes."""
 
 
 class Station:
@@ -61,6 +63,7 @@ class Station:
         self._records: list[Record] = []
         self._settled = self._refunded = 0
         self._cpu = CpuMeter()
+        self._reported = self.now()
 
     def now(self) -> float:
         return monotonic() + self.epoch
@@ -70,6 +73,7 @@ class Station:
         self._wake()
 
     def pause(self, paused: bool) -> None:
+        """Hold back users. Timed jobs go on, as few are in hand and none may be skipped."""
         if paused != self._paused:
             self._paused = paused
             self._wake()
@@ -88,16 +92,20 @@ class Station:
         changed.set()
 
     def phase_at(self, time: float) -> Phase | None:
-        return None if self._closed.is_set() or self._paused else self.timetable.phase_at(time)
+        return None if self.closed else self.timetable.phase_at(time)
 
-    def wait_for_turn(self, new_user: bool = False) -> None:
-        """Block a user until users may send."""
+    @property
+    def closed(self) -> bool:
+        return bool(self._closed.is_set())
+
+    def wait_for_turn(self, new_user: bool = False, closed_loop: bool = True) -> None:
+        """Block until users may send; or if not `closed_loop`, until anything may be sent."""
         while True:
-            if self._closed.is_set():
+            if self.closed:
                 raise StopUser
             now = self.now()
             phase = self.phase_at(now)
-            if not phase or not phase.closed_loop or self.leaving:
+            if not phase or (closed_loop and not phase.closed_loop) or self.leaving or self._paused:
                 start = self.timetable.next_start(now)
                 self._changed.wait(None if start is None else start - now)
             elif new_user and self.timetable.spacing:
@@ -125,12 +133,19 @@ class Station:
             self._ask()
 
     def send(
-        self, line: Line, request: Request, context: dict[str, Any], due: float | None, dealt: bool
+        self,
+        line: Line,
+        request: Request,
+        context: dict[str, Any],
+        due: float | None,
+        dealt: bool,
+        aside: bool = False,
     ) -> Record | None:
         """Send now or at `due`, and wait for the record. None if the load has ended by then.
 
         The request has a greenlet of its own, so that it runs to its end even if its user is stopped.
-        `dealt` says that it belongs to a job; this settles or refunds it, whatever happens.
+        `dealt` says that it belongs to a job; this settles or refunds it, whatever happens. One that is
+        `aside` is not part of the load, and counts as warm-up.
         """
         if due is not None and (wait := due - _ADMIT_AHEAD - self.now()) > 0:
             self.not_yet_due += 1
@@ -138,10 +153,10 @@ class Station:
             self.not_yet_due -= 1
         start = self.now() if due is None else due
         phase = self.phase_at(start)
-        if phase is None:
+        if phase is None or (self._paused and due is None):
             self.refund(dealt)
             return None
-        warmup = start < self.timetable.measured_from
+        warmup = aside or start < self.timetable.measured_from
         if warmup and due is None:  # The master knows of itself which timed requests are warm-up.
             self.refund(dealt)
             dealt = False
@@ -215,6 +230,10 @@ class Station:
         """What has happened since the last one."""
         if not self.takers or self.leaving:
             self._refunded += self.stock.clear()
+        now, before = self.now(), self._reported
+        self._reported = now
+        # A stock that has run dry is no fault where a total is nearly reached.
+        held_up = self._paused or (self.stock.waiting and not self.load.requests) or now - before > _FROZEN
         kernel = all(line.client.clock == "kernel" for line in self.lines.values())
         report = Report(
             records=encode_records(self._records),
@@ -226,6 +245,7 @@ class Station:
             waiting=self.stock.waiting,
             takers=len(self.takers),
             finished_users=0 if self.not_yet_due else self.finished_users,
+            stalled=now - before if held_up and self.timetable.phase_at(before) else 0.0,
             cpu=self._cpu.read(),
             clock="kernel" if kernel else "process",
             leaving=self.leaving,

@@ -61,18 +61,16 @@ def claim_files(config: Config, workers: int) -> list[str]:
             break
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     load = config.load
-    users = max([load.users or 0, *(max(s.users, s.to or 0) for s in load.stages if s.users is not None)])
-    rate = max([load.rate or 0, *(max(s.rate, s.to or 0) for s in load.stages if s.rate is not None)])
     fix = "Raise it with `ulimit -n`, or add workers."
-    if (needed := math.ceil(users / workers) + _OTHER_FILES) > limit:
+    if (needed := math.ceil(load.peak_users / workers) + _OTHER_FILES) > limit:
         raise InputError(f"the load needs {needed:,} open files a process, and the limit is {limit:,}. {fix}")
-    if min(rate * _SLOW_REPLY, load.max_in_flight) / workers + _OTHER_FILES > limit:
+    if min(load.peak_rate * _SLOW_REPLY, load.max_in_flight) / workers + _OTHER_FILES > limit:
         return [f"The open-files limit is {limit:,}, which this rate will reach if replies are slow. {fix}"]
     return []
 
 
 def take_signals(handler: Callable[[int], None]) -> None:
-    """Have `handler` alone deal with Ctrl-C and SIGTERM, in a greenlet of its own.
+    """Have `handler` alone deal with Ctrl-C, SIGTERM and SIGHUP, in a greenlet of its own.
 
     Locust's own ways lose open requests: Ctrl-C raises in whichever greenlet is running, and the
     handler that it installs for SIGTERM, after `init` and with no option against it, just exits.
@@ -89,7 +87,10 @@ def take_signals(handler: Callable[[int], None]) -> None:
         if getattr(other, "__module__", None) != "locust.main":
             return install(number, other, *args, **kwargs)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Not under nohup.
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
         install(number, once, number)
     gevent.signal_handler = unless_locusts
 

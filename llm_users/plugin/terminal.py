@@ -4,7 +4,7 @@ import logging
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,19 @@ _REDRAW = 1.0
 _PIPED_EVERY = 5.0
 
 
+def _show(text: str) -> None:
+    """A terminal or a pipe that has closed must not end the run."""
+    with suppress(OSError):
+        print(end=text, file=sys.stderr, flush=True)
+
+
 class _Plain(logging.Handler):
     """Log lines without Locust's time and host, clear of the progress line."""
 
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         clear = _CLEAR_LINE if sys.stderr.isatty() else ""
-        print(clear + label + printable(self.format(record)), file=sys.stderr, flush=True)
+        _show(f"{clear}{label}{printable(self.format(record))}\n")
 
 
 def _made_printable(record: logging.LogRecord) -> bool:
@@ -55,7 +61,7 @@ class Terminal:
             ours.setLevel(logging.INFO)
 
     def error(self, message: str) -> None:
-        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+        _show(f"error: {printable(message)}\n")
 
     @contextmanager
     def progress(self, run: Run) -> Iterator[None]:
@@ -65,7 +71,7 @@ class Terminal:
         finally:
             if drawer is not None:
                 drawer.kill()
-                print(end=_CLEAR_LINE if sys.stderr.isatty() else "", file=sys.stderr, flush=True)
+                _show(_CLEAR_LINE if sys.stderr.isatty() else "")
 
     def _draw(self, run: Run) -> None:
         live = sys.stderr.isatty()
@@ -73,7 +79,7 @@ class Terminal:
             gevent.sleep(_REDRAW if live else _PIPED_EVERY)
             line = progress_line(run.tally, run.in_flight)
             line = _CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1] if live else line + "\n"
-            print(end=line, file=sys.stderr, flush=True)
+            _show(line)
 
     def summary(self, summary: dict[str, Any], path: Path, search: dict[str, Any] | None) -> None:
         """Headless, it waits for Locust's own tables, so that it comes last."""
@@ -85,5 +91,9 @@ class Terminal:
         held, self._held = self._held, None
         if held:
             # With --json, standard output is for a program to read.
-            with redirect_stdout(sys.stderr if self._options.json else sys.stdout):
+            # rich answers a closed pipe with SystemExit, which would replace the run's status.
+            with (
+                suppress(OSError, SystemExit),
+                redirect_stdout(sys.stderr if self._options.json else sys.stdout),
+            ):
                 print_summary(*held)

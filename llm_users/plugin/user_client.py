@@ -1,7 +1,8 @@
 """`self.client` of a user: its own requests, and the jobs that it is dealt."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import gevent
@@ -18,8 +19,14 @@ from llm_users.workload import Job
 if TYPE_CHECKING:
     from llm_users.plugin.users import LLMUser
 
-ARRIVAL: ContextVar[list[float] | None] = ContextVar("arrival", default=None)
-"""Set in the greenlet of an open-loop arrival. It holds the due time until a request has used it."""
+
+@dataclass(eq=False)
+class _Due:
+    time: float
+
+
+_ARRIVAL: ContextVar[_Due | None] = ContextVar("arrival", default=None)
+"""Set in the greenlet of an open-loop arrival."""
 
 _BACK_OFF = 0.1
 """A user's pause after it could not connect, without which users would spin on a dead server."""
@@ -30,7 +37,9 @@ class UserClient:
     def __init__(self, user: "LLMUser") -> None:
         self._user = user
         self._joined: Station | None = None
-        self._new = True
+        self._new = self._closed_loop = True
+        self._setting_up = False
+        self._unclaimed: dict[_Due, bool] = {}
 
     def generate(
         self,
@@ -58,24 +67,66 @@ class UserClient:
         return self._joined
 
     def _send(self, request: Request) -> Record:
-        """A request from the user's own code. Under `load.requests` it uses up one of a job's."""
+        """A request from the user's own code."""
         if self._user.environment not in WORKERS:
             return send_alone(self._user, request)
-        station, arrival = self._station, ARRIVAL.get()
-        line = station.lines[type(self._user).__name__]
-        request = line.writer.finish(request)
+        station = self._station
+        if not station.closed:
+            try:
+                return self._send_in_turn(station.lines[type(self._user).__name__].writer.finish(request))
+            except StopUser:
+                if (
+                    not station.closed
+                    or _ARRIVAL.get() is not None
+                    or gevent.getcurrent() is self._user._greenlet
+                ):
+                    raise
+        # This is `on_stop`, or a greenlet of the user's own, where StopUser would be an error.
+        gevent.sleep(_BACK_OFF)
+        return Record(
+            status="cut_off", error="cut_off", message="Not sent: the run has ended", start=station.now()
+        )
+
+    def _send_in_turn(self, request: Request) -> Record:
+        """Under `load.requests`, the request uses up one of a job's."""
+        station = self._station
         while True:
-            due = arrival.pop() if arrival else None
-            if arrival is None:
+            due = self._claim_arrival()
+            if due is None:
                 self._wait_for_turn()
-            dealt = due is not None or station.load.requests is not None
+            dealt = due is not None or (station.load.requests is not None and not self._setting_up)
             if dealt and due is None:
-                job = self._take_job()
-                station.refund(len(job.turns) - 1)
+                station.refund(len(self._take_job().turns) - 1)
             if record := self._deliver(request, due, dealt):
                 return record
-            if arrival is not None:
+            if _ARRIVAL.get() is not None:
                 raise StopUser
+
+    def _claim_arrival(self) -> float | None:
+        """The due time of this greenlet's arrival. A greenlet that a task has spawned takes the oldest."""
+        due = _ARRIVAL.get() or next(iter(self._unclaimed), None)
+        if due is None or due not in self._unclaimed:
+            return None
+        del self._unclaimed[due]
+        return due.time
+
+    def _serve_arrival(self, job: Job, time: float, work: Callable[[], object]) -> None:
+        """Run the user's own code for one arrival. Its first request leaves at `time`."""
+        due = _Due(time)
+        _ARRIVAL.set(due)
+        self._unclaimed[due] = True
+        try:
+            work()
+        finally:
+            self._station.refund(len(job.turns) - 1 + self._unclaimed.pop(due, False))
+
+    def _open_loop_start(self) -> None:
+        """`on_start` for the instance that serves an open loop. What it sends counts as warm-up."""
+        self._closed_loop, self._new, self._setting_up = False, False, True
+        try:
+            self._user.on_start()
+        finally:
+            self._setting_up = False
 
     def _run_job(self, job: Job | None = None, due: float | None = None) -> None:
         """Hold the conversation of a job: the one given, or the next in the worker's stock."""
@@ -108,7 +159,7 @@ class UserClient:
             station.refund(left)
 
     def _wait_for_turn(self) -> None:
-        self._station.wait_for_turn(self._new)
+        self._station.wait_for_turn(self._new, self._closed_loop)
         self._new = False
 
     def _take_job(self) -> Job:
@@ -125,7 +176,9 @@ class UserClient:
 
     def _deliver(self, request: Request, due: float | None, dealt: bool) -> Record | None:
         station, user = self._station, self._user
-        record = station.send(station.lines[type(user).__name__], request, user.context(), due, dealt)
+        record = station.send(
+            station.lines[type(user).__name__], request, user.context(), due, dealt, self._setting_up
+        )
         if record and record.error in _NO_CONNECTION and due is None:
             gevent.sleep(_BACK_OFF)
         return record

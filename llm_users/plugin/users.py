@@ -11,7 +11,7 @@ from locust.env import Environment
 
 from llm_users.errors import InputError
 from llm_users.plugin import hooks
-from llm_users.plugin.user_client import ARRIVAL, UserClient
+from llm_users.plugin.user_client import UserClient
 from llm_users.plugin.worker import WORKERS
 from llm_users.request import Request
 from llm_users.workload import Job
@@ -71,19 +71,19 @@ class LLMUser(User):
 
     def _arrive(self, job: Job, due: float) -> None:
         """Serve one arrival of an open loop. Its first request leaves at `due`."""
-        if not self._has_tasks() and self.workload is None:
+        if self._has_tasks():
+            task: Any = random.choice(self.tasks)
+            self.client._serve_arrival(job, due, lambda: task(self))
+        elif self.workload is not None:
+            self.client._serve_arrival(job, due, self._send_next)
+        else:
             self.client._run_job(job, due)
-            return
-        unused = [due]
-        ARRIVAL.set(unused)
-        try:
-            if self._has_tasks():
-                task: Any = random.choice(self.tasks)
-                task(self)
-            elif request := self._next_request():
-                self.client._send(request)
-        finally:
-            self.client._station.refund(len(job.turns) - 1 + len(unused))
+
+    def _send_next(self) -> bool:
+        request = self._next_request()
+        if request:
+            self.client._send(request)
+        return request is not None
 
 
 def _run_workload(user: LLMUser) -> None:
@@ -91,9 +91,7 @@ def _run_workload(user: LLMUser) -> None:
         raise InputError("a workload needs a run. Start it with `locust` or `llm-users run`, or add a task.")
     if user.workload is None:
         user.client._run_job()
-    elif request := user._next_request():
-        user.client._send(request)
-    else:
+    elif not user._send_next():
         user.client._station.rest(None)
 
 

@@ -124,7 +124,10 @@ def test_a_killed_workers_users_move_to_the_others_and_the_loss_is_told(runs, si
 
 def test_workers_that_join_late_freeze_and_leave_in_order_lose_nothing(runs, simulator):
     sim, port = simulator(*QUICK), free_port()
-    run = runs.run(runs.config(sim.url, load={"rate": 20, "duration": 300}), *master_flags(port, 1))
+    run = runs.run(
+        runs.config(sim.url, load={"rate": 20, "arrivals": "constant", "duration": 300}),
+        *master_flags(port, 1),
+    )
     first = runs.worker(port)
     name = wait_for(lambda: run.records)[0]["worker"]
 
@@ -145,6 +148,8 @@ def test_workers_that_join_late_freeze_and_leave_in_order_lose_nothing(runs, sim
 
     assert run.wait(130).summary["status"] == "interrupted"
     assert_all_accounted_for(run, sim)
+    times = sorted(record["elapsed"] for record in run.records if record["start"] < thawed)
+    assert len(times) == round(times[-1] * 20) + 1  # No arrival was skipped.
 
 
 def test_workers_stop_when_the_master_is_killed_and_the_report_is_rebuilt(runs, simulator):
@@ -246,3 +251,43 @@ def on_init(environment, **_):
     run = runs.locust(config, *flags, locustfile=locustfile).wait(*DONE, seconds=60)
     assert run.summary["status"] == "interrupted"
     assert_all_accounted_for(run, sim)
+
+
+def test_a_frozen_master_stalls_the_load_and_the_run_is_not_trusted(runs, simulator):
+    sim = simulator("--ttft-ms", 20, "--tpot-ms", 0)
+    run = runs.run(runs.config(sim.url, load=LONG_RUN), "--processes", 1)
+    wait_for(lambda: run.records)
+    run.signal(signal.SIGSTOP)
+    time.sleep(5.5)
+    run.signal(signal.SIGCONT)
+    seen = len(sim.log())
+    sim.log(at_least=seen + 1)
+    run.signal(signal.SIGINT)
+
+    assert "sent nothing for" in run.wait(130).summary["generator"]["message"]
+    assert_all_accounted_for(run, sim)
+
+
+def test_a_killed_workers_stock_is_dealt_again(runs, simulator):
+    sim, port = simulator(*QUICK), free_port()
+    run = runs.run(runs.config(sim.url, load={"users": 8, "requests": 120}), *master_flags(port, 2))
+    doomed, _ = runs.worker(port), runs.worker(port)
+    wait_for(lambda: run.records)
+    doomed.kill()
+
+    summary = run.wait(3).summary
+    assert summary["requests"]["sent"] + summary["missing"]["requests"] == 120
+    assert summary["requests"]["sent"] <= len(sim.log())
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGKILL, "incomplete"), (signal.SIGTERM, "interrupted")]
+)
+def test_losing_the_last_worker_ends_the_run_and_does_not_pass(runs, simulator, number, status):
+    sim, port = simulator(*QUICK), free_port()
+    run = runs.run(runs.config(sim.url, load=LONG_RUN), *master_flags(port, 1))
+    worker = runs.worker(port)
+    wait_for(lambda: run.records)
+    worker.signal(number)
+    assert run.wait(3, seconds=40).summary["status"] == status
+    assert "last worker" in run.output

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.runs import Results, http, wait_for
+from tests.support.runs import LOCUSTFILE, Results, http, wait_for
 
 QUICK = ("--ttft-ms", 50, "--tpot-ms", 5)
 
@@ -113,3 +113,27 @@ def test_the_form_reads_no_file_or_variable_and_takes_no_key_elsewhere(runs, sim
     assert (len(named.log()), other.log()) == (2, [])
     assert not list(runs.folder.glob("elsewhere*"))
     assert "s3cr3t-" not in "".join(pages)
+
+
+def test_the_class_picker_decides_whose_settings_apply(runs, simulator):
+    sim = simulator(*QUICK)
+    others = """
+from locust import LoadTestShape, User, constant
+
+class Idle(User):
+    wait_time, tasks = constant(1), [id]
+
+class Two(LoadTestShape):
+    def tick(self):
+        return 2, 10
+"""
+    locustfile = runs.write("picked.py", LOCUSTFILE.read_text() + others)
+    web = runs.web(runs.config(sim.url), "--class-picker", locustfile=locustfile)
+    for picked, shape, users in (("Model", "Two", 2), ("Model", "Default", 5), ("Idle", "Default", 7)):
+        assert submit(web, user_classes=picked, shape_class=shape, user_count=users, spawn_rate=50)["success"]
+        wait_for(lambda users=users: stats(web)["user_count"] == users)
+        stop(web)
+
+
+def test_a_web_port_that_is_taken_is_bad_input(runs, simulator):
+    assert "--web-port" in runs.run(None, "--web", "--web-port", simulator().port).wait(2).output

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.runs import DONE, FELL_SHORT, ROOT
+from tests.support.runs import DONE, FELL_SHORT, LOCUSTFILE, ROOT
 
 QUICK = ("--ttft-ms", 20, "--tpot-ms", 2)
 TRACES = ROOT.parent / "shared" / "data" / "traces"
@@ -219,3 +219,43 @@ def test_a_search_across_workers_finds_the_number_of_slots(runs, simulator):
     assert [step["value"] for step in search["steps"]] == [2, 4, 3]
     assert search["cost"]["per_million_output_tokens"] > 0
     assert run.summary["requests"]["sent"] == len(sim.log())
+
+
+def test_under_a_rate_tasks_may_fan_out_and_generate_as_they_start_and_stop(runs, simulator):
+    sim = simulator(*QUICK)
+    locustfile = runs.write(
+        "own.py",
+        """
+import gevent
+from locust import task
+from llm_users import TGIUser
+
+class Support(TGIUser):
+    def on_start(self):
+        self.client.generate("Hello", 1)
+
+    @task
+    def ask(self):
+        gevent.joinall([gevent.spawn(self.client.generate, "Why?", 2) for _ in range(2)])
+
+    def on_stop(self):
+        print("at the end:", self.client.generate("Goodbye", 1).message)
+""",
+    )
+    run = runs.locust(runs.config(sim.url, load={"rate": 10, "requests": 7}), locustfile=locustfile).wait(0)
+    assert Counter(line["prompt_start"] for line in sim.log()) == {"Hello": 1, "Why?": 7}
+    assert (run.summary["requests"]["sent"], run.summary["requests"]["warmup"]) == (7, 1)
+    assert "at the end: Not sent" in run.output
+
+
+def test_as_many_requests_as_users_all_overlap_across_workers(runs, simulator):
+    sim = simulator("--ttft-ms", 4000, "--tpot-ms", 0)
+    runs.run(runs.config(sim.url, load={"users": 100, "requests": 100}), *TWO_WORKERS).wait(*DONE)
+    assert max(line["open_requests"] for line in sim.log()) == len(sim.log()) == 100
+
+
+def test_a_run_in_which_no_user_is_ours_says_so(runs, simulator):
+    idle = "from locust import User, constant\nclass Idle(User):\n    wait_time, tasks = constant(1), [id]\n"
+    locustfile = runs.write("mixed.py", LOCUSTFILE.read_text() + idle)
+    run = runs.locust(runs.config(simulator().url, load={"requests": 5}), locustfile=locustfile).wait(2)
+    assert "Raise load.users" in run.output
