@@ -4,7 +4,9 @@ Besides the names below there are `http_NNN` and `grpc_<code name>`.
 """
 
 import errno
+import html
 import json
+import re
 from typing import Any
 
 CONNECT_FAILED = "connect_failed"
@@ -37,6 +39,8 @@ _REFUSALS = frozenset(
     | {"grpc_unauthenticated", "grpc_permission_denied", "grpc_not_found"}
 )
 _WORDS_BYTES = 64 * 1024
+_PAGE = re.compile(r"<(!doctype html|html)", re.IGNORECASE)
+_MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.IGNORECASE | re.DOTALL)
 
 
 class Failure(Exception):
@@ -80,8 +84,11 @@ def reported(error: Any, kind: Any = None) -> Failure:
 
 
 def error_words(body: bytes) -> str:
-    """The reason in an error's body: JSON of any known shape, an SSE event, or plain text."""
+    """The reason in an error's body: JSON of any known shape, an SSE event, a web page or plain text."""
     text = body[:_WORDS_BYTES].decode(errors="replace").strip()
+    if _PAGE.match(text):
+        # A gateway's page gives its reason after more markup than a message has room for.
+        return " ".join(html.unescape(_MARKUP.sub(" ", text)).split()) or text
     if not text.startswith(("{", "[", "data:")):
         return text
     try:

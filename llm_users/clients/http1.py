@@ -27,6 +27,11 @@ _HEAD_BYTES = MIB
 _ERROR_BYTES = 64 * 1024
 _LINGER = 0.05
 _FRAMING = ("content-length", "transfer-encoding")
+_LEFT_OUT_BY = {
+    "stream_options": "set target.params.stream_options to null",
+    "ignore_eos": "set target.ignore_eos to false",
+}
+"""Fields of ours that strict servers refuse."""
 
 
 class Parser(Protocol):
@@ -281,6 +286,8 @@ def http_failure(status: int, body: bytes, url: str, model: str | None = None) -
     words = error_words(body) or f"Status {status} with no reason given"
     if status == 400 and "max_completion_tokens" in words and "max_tokens" in words:
         hint = "set target.params.max_tokens to null, and the limit goes as max_completion_tokens"
+    elif status in (400, 422) and (hints := [fix for name, fix in _LEFT_OUT_BY.items() if name in words]):
+        hint = f"to leave it out, {' and '.join(hints)}"
     elif status in (401, 403, 404, 405) or (status == 400 and model and "model" in words.lower()):
         hint = f"POST {url}, model {model}" if model else f"POST {url}"
     else:

@@ -1,5 +1,6 @@
 """OpenAI's chat and completions APIs, as vLLM, SGLang, llama.cpp, TGI and others speak them."""
 
+import math
 import re
 from typing import Any
 
@@ -88,7 +89,7 @@ def transport(target: Target, server: ServerInfo) -> Transport:
     def call(request: Request, reply: Reply) -> Call:
         body = request_body(target, server, request)
         echo = prompt_text(request) if body.get("echo") else ""
-        return Call(path, encode_json(body), Parser(reply, echo), body.get("model"))
+        return Call(path, encode_json(body), Parser(reply, echo, _token_limit(body)), body.get("model"))
 
     return http_pool(target, target_address(target), call)
 
@@ -111,6 +112,12 @@ def request_body(target: Target, server: ServerInfo, request: Request) -> dict[s
     if target.ignore_eos:
         body["ignore_eos"] = True
     return overlay(body, params)
+
+
+def _token_limit(body: dict[str, Any]) -> float:
+    """The most tokens that the reply may hold, over all its choices."""
+    each = positive(body.get("max_completion_tokens") or body.get("max_tokens"))
+    return each * (positive(body.get("n")) or 1) if each else math.inf
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -151,17 +158,17 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class Parser:
-    __slots__ = ("_echo", "_reply")
+    __slots__ = ("_echo", "_limit", "_reply")
 
-    def __init__(self, reply: Reply, echo: str = "") -> None:
-        self._reply, self._echo = reply, echo
+    def __init__(self, reply: Reply, echo: str = "", limit: float = math.inf) -> None:
+        self._reply, self._echo, self._limit = reply, echo, limit
 
     def event(self, data: bytes) -> None:
         try:
             chunk = _decode(data)
         except DECODE_ERRORS:
             if data.strip() == b"[DONE]":
-                self.end()
+                self._end_marker()
             if self._reply.done or not data.strip():
                 return
             chunk = decode_leniently(data, _Chunk)
@@ -186,11 +193,18 @@ class Parser:
             # The closing usage event proves the end, for servers that never give a reason.
             reply.whole |= not chunk.choices and bool(reply.times) and bool(chunk.usage.completion_tokens)
 
-    def end(self) -> None:
+    def _end_marker(self) -> None:
+        """[DONE] also follows errors that a server hides, so it is believed only after a full reply."""
+        reply = self._reply
+        if reply.times and max(len(reply.times), reply.output_tokens or 0) >= self._limit:
+            reply.whole = True
+        self.end("; [DONE] came, but servers send that after a failure too")
+
+    def end(self, remark: str = "") -> None:
         reply = self._reply
         if reply.times and not reply.whole:
             words = f"The stream ended after {len(reply.times)} token events, with no finish_reason"
-            raise Failure(failures.STREAM_CUT, words)
+            raise Failure(failures.STREAM_CUT, words + remark)
         reply.end_whole()
 
     def document(self, body: bytes, headers: Headers) -> None:

@@ -90,7 +90,9 @@ def _output_tokens(
     # Some gateways send a usage block of zeros beside real output.
     if reply.output_tokens or (reply.output_tokens == 0 and not (events or text)):
         return reply.output_tokens, "server"
-    if status == "ok" or (status == "cut_off" and events and not reply.token_per_event):
+    if events and reply.token_per_event and not (exact and status == "ok"):
+        return events, "events"
+    if status == "ok" or (status == "cut_off" and events):
         counts = [count(part) for part in (text, _valid("".join(reply.thoughts))) if part]
         if None not in counts and (counts or not events):
             total = sum(filter(None, counts))

@@ -99,8 +99,8 @@ def test_rejected_fields_are_shown_and_can_be_left_out():
         unknown = sorted({"ignore_eos", "stream_options"} & set(seen.json))
         return response(400, {"detail": f"Unknown: {unknown}"}) if unknown else GOOD
 
-    assert play(strict, ignore_eos=True).message == "Unknown: ['ignore_eos', 'stream_options']"
-    assert play(strict).message == "Unknown: ['stream_options']"
+    assert play(strict, ignore_eos=True).message.startswith("Unknown: ['ignore_eos', 'stream_options'] (to")
+    assert play(strict).message.startswith("Unknown: ['stream_options'] (to leave it out")
     assert play(strict, params={"stream_options": None}).status == "ok"
 
 

@@ -30,6 +30,10 @@ from tests.support.mock import (
 )
 
 GOOD = stream(chat("a"), chat(finish="stop"), DONE)
+GATEWAY_PAGE = (
+    b"<!DOCTYPE html><title>Oops</title><style>%s</style><h1>Bad gateway &amp; no upstream</h1>"
+    % (b"p {margin: 0}\n" * 100)
+)
 
 
 def failed(record):
@@ -97,7 +101,8 @@ def test_failure_inside_200_only_the_end_marker():
 @pytest.mark.parametrize(
     ("script", "error", "words"),
     [
-        (stream(chat("a"), DONE), "stream_cut", "no finish_reason"),
+        (stream(chat("a"), DONE), "stream_cut", "no finish_reason; [DONE] came"),
+        (stream(*[chat("a")] * 5), "stream_cut", "no finish_reason"),
         (stream(chat("a"), chat("b")[:20], end=CLOSE), "stream_cut", "hung up"),
         ([b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{", CLOSE], "stream_cut", "hung up"),
         (stream(chat("a"), 0.02, end=RESET), "connection_reset", "reset"),
@@ -115,6 +120,9 @@ def test_failure_inside_200_only_the_end_marker():
         (response(200, {"error": {"message": "busy", "type": "rate_limit_error"}}), "overloaded", "busy"),
         (response(200, b"xx", content_encoding="gzip"), "bad_reply", "damaged"),
         (response(200, b"xx", content_encoding="br"), "bad_reply", "compressed with br"),
+        (response(502, GATEWAY_PAGE), "http_502", "Oops Bad gateway & no upstream"),
+        (response(400, {"error": "Unknown: stream_options"}), "http_400", "params.stream_options to null"),
+        (response(422, {"detail": "Unknown: ignore_eos"}), "http_422", "target.ignore_eos to false"),
         (response(204), "empty_reply", "204"),
         (response(429, {"error": {"message": "Slow down"}}, retry_after=1), "http_429", "Slow down"),
         (response(503, {"detail": [{"msg": "loading"}]}), "http_503", "loading"),

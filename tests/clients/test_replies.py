@@ -6,6 +6,8 @@ from importlib.resources import files
 
 import pytest
 
+from llm_users.clients import Client, ServerInfo
+from llm_users.config import Target
 from llm_users.request import Request
 from llm_users.workload import load_tokenizer
 from tests.support.clients import REQUEST, client_for, play
@@ -237,3 +239,20 @@ def test_on_token_sees_each_token_with_its_time():
         record = client_for(mock.url).send(REQUEST, on_token=lambda *token: seen.append(token))
     assert [text for text, _ in seen] == ["a", "b"]
     assert seen[0][1] == pytest.approx(record.ttft_ms, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("events", "params", "status"),
+    [(5, {}, "ok"), (4, {}, "failed"), (2, {"max_tokens": 2}, "ok"), (5, {"n": 2}, "failed")],
+)
+def test_done_needs_no_finish_reason_after_all_the_tokens_asked_for(events, params, status):
+    assert play(stream(*[chat("a ")] * events, DONE), params=params).status == status
+
+
+def test_tgi_events_count_before_an_estimate_from_words():
+    token = {"token": {"text": "ab"}}
+    with Mock(stream(event(token), event(token), event(token | {"generated_text": "ababab"}))) as mock:
+        client = Client(Target(url=mock.url), ServerInfo(), load_tokenizer("words", None).count, exact=False)
+        record = client.send(REQUEST)
+        client.close()
+    assert (record.output_tokens, record.counted_by) == (3, "events")
