@@ -1,5 +1,6 @@
 """Counts tokens, and travels from the master to the workers."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,6 +17,9 @@ WORDS = "words"
 
 _LONG_TEXT = 2000
 """Characters from which it is worth letting other threads run, and then waiting for the GIL."""
+
+_UNSPACED = re.compile("[\\u0e00-\\u0eff\\u3040-\\u30ff\\u3400-\\u9fff]")
+"""Thai, Lao, Japanese and Chinese, which put no space between words."""
 
 
 class _Packed(msgspec.Struct):
@@ -64,7 +68,7 @@ class Tokenizer:
     def count_all(self, texts: Sequence[str]) -> list[int]:
         """The length of each text, found without holding the GIL."""
         if self._backend is None:
-            return [len(text.split()) for text in texts]
+            return [_count_words(text) for text in texts]
         return [len(each) for each in encode_all(self._backend, [_encodable(text) for text in texts])]
 
     def chat(self, messages: Messages) -> str:
@@ -91,6 +95,11 @@ def unpack_tokenizer(packed: bytes) -> Tokenizer:
     """The master's tokenizer, on a worker. Needs no file and no hub."""
     parts = msgspec.msgpack.decode(zlib.decompress(packed), type=_Packed)
     return Tokenizer(parts.name, parts.definition, parts.template, parts.lexicon)
+
+
+def _count_words(text: str) -> int:
+    """A character of a script without spaces counts as a word, or a whole page would be one token."""
+    return len((text if text.isascii() else _UNSPACED.sub(" x ", text)).split())
 
 
 def _encodable(text: str) -> str:

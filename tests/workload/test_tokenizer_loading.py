@@ -201,3 +201,8 @@ def test_a_template_cannot_reach_into_python(tmp_path):
     tokenizer = load_tokenizer(save(tmp_path / "t", template="{{ messages.__class__.__name__ }}"), None)
     with pytest.raises(InputError, match="unsafe"):
         tokenizer.chat(HELLO)
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("你好世界", 4), ("ask GPTに聞く", 5), ("Grüße an alle", 3)])
+def test_words_counts_characters_where_a_script_has_no_spaces(text, tokens):
+    assert load_tokenizer("words", None).count(text) == tokens
