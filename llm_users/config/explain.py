@@ -140,6 +140,8 @@ def _cause(detail: ErrorDetails) -> str:
         allowed = re.findall(r"'([^']+)'", context["expected"])
         near = difflib.get_close_matches(str(detail["input"])[:40], allowed, 1)
         return f"must be one of {', '.join(allowed)}" + (f"; did you mean {near[0]}?" if near else "")
+    if kind == "model_type" and isinstance(detail["input"], str) and re.match(r"\w+:[^\s/]", detail["input"]):
+        return "must be a mapping, written as `key: value`; put a space after the colon"
     if kind == "model_type":
         return (
             f"must be a mapping, with keys such as {', '.join(list(_section_at(location).model_fields)[:4])}"

@@ -104,6 +104,7 @@ def test_urls(load, api, written, url):
         ("workload: {input_tokens: [1, 9]}", "{min: A, max: B}"),
         ("workload: {input_tokens: {values: [1, 2], weights: [1]}}", "1 entries for 2 values"),
         ("workload: {input_tokens: {values: [1], weights: [0]}}", "are all 0"),
+        ("workload:\n  input_tokens:5", "put a space after the colon"),
         ("workload: {input_tokens: 1e9}", "at most 10000000"),
         ("target: {url: 'grpc://localhost:1'}", "triton-hf"),
         ("target: {url: 'ftp://localhost'}", "must begin with"),
