@@ -76,6 +76,11 @@ class Load(Section):
         )
 
     @property
+    def has_open_loop(self) -> bool:
+        """Once the default of one user is filled in: a rate, or else a trace's own times."""
+        return bool(self.peak_rate or not self.peak_users)
+
+    @property
     def peak_rate(self) -> float:
         return max([self.rate or 0, *(max(s.rate, s.to or 0) for s in self.stages if s.rate is not None)])
 

@@ -34,6 +34,7 @@ class Search:
         self._slos = [config.slo, *(s.slo for s in config.workload.scenarios if s.slo is not None)]
         self._steps: list[Json] = []
         self._given_up: str | None = None
+        self._repeated: set[float | None] = set()
 
     def _bracket(self) -> tuple[Json | None, Json | None]:
         """The highest step that passed and the lowest that did not."""
@@ -119,12 +120,16 @@ class Search:
                 return f"the queue would grow, as the server completes only {number(most)} requests/s"
         return None
 
-    def observe(self, stage: Json) -> None:
-        """Take the figures of the step that `next_load` asked for, once it has drained."""
-        reason = self._shortfall(stage) or self._given_up
-        outcome = {"passed": reason is None, "ended_early": self._given_up is not None, "reason": reason}
-        self._steps.append({"value": self.next_load(), **outcome, **stage})
-        self._given_up = None
+    def observe(self, stage: Json) -> str:
+        """Take the figures of the step that `next_load` asked for, once it has drained. Gives the finding."""
+        value, given_up, self._given_up = self.next_load(), self._given_up, None
+        if not stage["generator"]["trusted"] and value not in self._repeated:
+            self._repeated.add(value)  # One pause of the machine should not end the search.
+            return "the tester was late, so this step is run again"
+        reason = self._shortfall(stage) or given_up
+        outcome = {"passed": reason is None, "ended_early": given_up is not None, "reason": reason}
+        self._steps.append({"value": value, **outcome, **stage})
+        return reason or "passed"
 
     def _limit(self) -> str:
         passed, failed = self._bracket()

@@ -126,6 +126,13 @@ class Crew:
                 )
             gevent.sleep(_POLL)
 
+    def wait_until_started(self) -> None:
+        began = monotonic()
+        while (
+            not all(member.report.started for member in self.working) and monotonic() - began < _PREPARATION
+        ):
+            gevent.sleep(_POLL)
+
     def drain(self, seconds: float) -> None:
         """Have the workers end their open requests within `seconds`, and wait for their records."""
         self._drains += 1

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import gevent
 
 from llm_users.config import Config
-from llm_users.plugin.crew import Crew, Member
+from llm_users.plugin.crew import LOCAL, Crew, Member
 from llm_users.plugin.messages import Deal
 from llm_users.plugin.timetable import Phase, Timetable
 from llm_users.workload import Job, Source, arrival_times
@@ -15,9 +15,8 @@ from llm_users.workload import Job, Source, arrival_times
 AHEAD = 1.0
 """Seconds before their time at which timed jobs are dealt."""
 
-_SLICE = 50
+_LOCAL_SLICE, _MASTER_SLICE = 50, 2_000
 """Jobs drawn between two turns of the loop, which in a single process also reads tokens."""
-_MOST_AT_ONCE = 5_000
 _LEAST_STOCK = 32
 
 
@@ -29,6 +28,7 @@ class Dealer:
         self._users = config.load.peak_users
         self._dry = self._dealing = False
         self._turn = 0
+        self._slice = _LOCAL_SLICE if crew.connected() == [LOCAL] else _MASTER_SLICE
         self._phase: Phase | None = None
         self._times: Iterator[float | Job] = iter(())
         self._next: float | Job | None = None
@@ -48,7 +48,9 @@ class Dealer:
         self._dealing = True
         self._reclaim()
         self._restock()
-        self._deal_timed(table, now)
+        self.dealt_until = now + AHEAD
+        while self._deal_timed(table, self.dealt_until):
+            gevent.sleep(1e-4)
         self._dealing = False
 
     def _reclaim(self) -> None:
@@ -73,25 +75,26 @@ class Dealer:
                 reserve = min(reserve, max(self._left - self._users, 0) // (4 * len(members)))
             wanted = report.waiting + reserve - report.stock - (member.stocked - report.received)
             while wanted > 0 and self._left != 0 and not self._dry:
-                jobs = [job for _ in range(min(wanted, _SLICE)) if (job := self._charge(self._draw()))]
+                jobs = [job for _ in range(min(wanted, self._slice)) if (job := self._charge(self._draw()))]
                 for job in jobs:
                     job.at = None
                 member.stocked += len(jobs)
                 self._hand(member, jobs)
-                wanted -= _SLICE
+                wanted -= self._slice
                 if wanted > 0:
                     gevent.sleep(1e-4)
 
-    def _deal_timed(self, table: Timetable, now: float) -> None:
-        """Deal the jobs that fall due in the next while, to each worker in turn."""
+    def _deal_timed(self, table: Timetable, until: float) -> bool:
+        """Deal a slice of the jobs that fall due by `until`, to each worker in turn. True if there are more."""
         members = self._crew.responsive
         if not members:
-            return
-        self.dealt_until = now + AHEAD
+            return False
         hands: dict[int, list[Job]] = defaultdict(list)
-        for count in range(1, _MOST_AT_ONCE):
+        more = True
+        for _ in range(self._slice):
             entry = self._peek(table)
-            if entry is None or table.start + (at := _offset(entry)) > now + AHEAD:
+            if entry is None or table.start + (at := _offset(entry)) > until:
+                more = False
                 break
             self._next = None
             warmup = table.start + at < table.measured_from
@@ -100,10 +103,9 @@ class Dealer:
                 if job:
                     job.at, self._turn = at, self._turn + 1
                     hands[self._turn % len(members)].append(job)
-            if count % _SLICE == 0:
-                gevent.sleep(1e-4)
         for index, jobs in hands.items():
             self._hand(members[index], jobs)
+        return more
 
     def _peek(self, table: Timetable) -> float | Job | None:
         """The next arrival: seconds since the load began, or a trace's job with its own time."""

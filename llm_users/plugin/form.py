@@ -261,12 +261,12 @@ def _flow(length: Any) -> str:
 
 def _number(text: str, what: str) -> float:
     with suppress(ValueError):
-        if 0 < (number := float(text)) < math.inf:
+        if 1e-9 < (number := float(text)) < 1e9:
             return number
     raise InputError(f"{what} must be a number above 0.")
 
 
 def _users(text: str) -> int:
-    if not text.strip().isdecimal():
+    if not text.strip().isdecimal() or len(text) > 12:
         raise InputError("The number of users must be a whole number.")
     return int(text)

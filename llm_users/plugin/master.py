@@ -78,8 +78,7 @@ class Master:
         classes = [each for each in self._environment.user_classes if is_llm_user(each)]
         configs = settings.configs(classes, shaped=self._environment.shape_class is not None)
         for each in classes:
-            load = configs[each.__name__].load
-            open_loop = load.peak_rate or not load.peak_users
+            open_loop = configs[each.__name__].load.has_open_loop
             if open_loop and any(isinstance(task, type) and issubclass(task, TaskSet) for task in each.tasks):
                 raise InputError(
                     f"{each.__name__} has a TaskSet, which runs without end and so cannot follow a rate "
@@ -144,11 +143,13 @@ class Master:
 
     def _conduct(self, shape_tick: tuple[Ramp, list[type[User]] | None] | None) -> None:
         stopped_by_locust, why = False, "the start was cancelled."
-        self._status = Exit.BAD_INPUT
+        if self.run is None:  # In the web UI, a start that fails leaves the last run's status.
+            self._status = Exit.BAD_INPUT
         try:
             run, program = self._prepare()
             program.start(shape_tick)
             self.run, self._program = run, program
+            self._status = Exit.BAD_INPUT  # Until it has concluded.
             program.count_ours()
             self.starting.set(None)
             with self._terminal.progress(run):

@@ -93,6 +93,8 @@ class Report(Message, kw_only=True):
     """Seconds in which it could not send: frozen, out of jobs, or without word from the master."""
     cpu: float = 0.0
     clock: Literal["kernel", "process"] = "kernel"
+    started: bool = False
+    """Locust's `test_start` has run on it, and in an open loop `on_start` too."""
     leaving: bool = False
     drained: int = 0
     last: bool = False

@@ -62,12 +62,13 @@ class OpenLoop:
             self._guarded(user, user.on_stop)
 
     def _run(self) -> None:
-        self._added.wait()
         self._started.wait()  # Locust clears its stats as the test starts.
         station = self._station
-        self._users = [each(station.environment) for each in self._classes]
+        if station.load.has_open_loop:
+            self._users = [each(station.environment) for each in self._classes]
         for user in self._users:
             self._guarded(user, user.client._open_loop_start)
+        station.mark_started()
         weights = [user.weight or 1 for user in self._users]
         while True:
             self._added.clear()

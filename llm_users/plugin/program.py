@@ -13,7 +13,6 @@ from locust.env import Environment
 from llm_users.config import Stage
 from llm_users.errors import InputError
 from llm_users.metrics.search import Search
-from llm_users.metrics.wording import load_of
 from llm_users.plugin.run import Run
 from llm_users.plugin.settings import is_llm_user
 from llm_users.plugin.spawner import Ramp, Spawner
@@ -37,7 +36,7 @@ class Program:
         self._load = run.config.load
         self._workers: list[str] = []
         self._spacing = 0.0
-        self._counted = False
+        self._counted = self._had_users = False
         self.stop_asked = False
         self.interrupted = False
         self.deserted = False
@@ -54,6 +53,7 @@ class Program:
             ramps = isinstance(first, Stage) and first.to is not None and not load.warmup
             self._set_users(first.users, 0 if ramps else load.ramp)
         self._started.wait()
+        run.crew.wait_until_started()
         start = round(run.now() + (_LEAD if first.users is None else 0), 6)
         table = Timetable(start=start, measured_from=start + load.warmup, spacing=self._spacing)
         if isinstance(first, Stage) and self.search:
@@ -88,6 +88,8 @@ class Program:
         """The web UI's Edit, or a key at the terminal."""
         if self._load.stages or self.search or self._load.users is None:
             raise InputError("users cannot be changed in a run with a rate, stages or a trace.")
+        if self.stop_asked or not self._run.table.phase_at(self._run.now()):
+            raise InputError("the run is ending, so its users cannot be changed.")
         self._run.warn(
             f"The users were changed from {self._spawner.users} to {users} after "
             f"{self._run.now() - self._run.table.start:.0f} s, so the figures mix both."
@@ -128,6 +130,9 @@ class Program:
         """Whether `load.requests`, the trace or every user's own workload is used up."""
         run, runner = self._run, self._environment.runner
         assert runner
+        # A master counts no users until the workers' first report of them.
+        all_stopped = self._had_users and not runner.user_count
+        self._had_users = not self._spawner.ramping and (self._had_users or runner.user_count > 0)
         if self.search or self._load.stages or self._environment.shape_class or run.in_flight:
             return run.dealer.done
         working = run.crew.working
@@ -142,7 +147,7 @@ class Program:
             run.problem = (
                 f"no user is of the class {' or '.join(ours)}. Raise load.users (-u), or its weight."
             )
-        return finished >= spawned or not runner.user_count or run.dealer.done
+        return finished >= spawned or all_stopped or run.dealer.done
 
     def count_ours(self) -> None:
         """Once Locust has spawned its users."""
@@ -196,10 +201,8 @@ class Program:
             if self._stopped():
                 return False
             run.flush()
-            search.observe(run.tally.stage(index))
-            step = search.result()["steps"][-1]
-            name = load_of("rate" if stage.users is None else "users", step["value"])
-            logger.info("%s: %s", name, "passed" if step["passed"] else step["reason"])
+            figures = run.tally.stage(index)
+            logger.info("%s: %s", figures["load"], search.observe(figures))
             self._set_users(None, 0)
             self._wait_for_empty_queue()
             index += 1

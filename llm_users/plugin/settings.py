@@ -87,8 +87,8 @@ class Settings:
             raise InputError(f"the number of users must be at least 1, not {self.users}.")
         if self.spawn_rate is not None and not self.spawn_rate > 0:
             raise InputError(f"the spawn rate must be above 0, not {self.spawn_rate:g}.")
-        if self.run_time is not None and self.run_time <= 0:
-            raise InputError("the run time must be above 0, such as -t 30s.")
+        if self.run_time is not None and not 0 < self.run_time < 1e9:
+            raise InputError("the run time must be above 0 and under 30 years, such as -t 30s.")
         changes = {}
         if not paced_by:
             changes["users"] = users = self.users or load.users or 1

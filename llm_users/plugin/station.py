@@ -53,7 +53,7 @@ class Station:
         self.takers: set[Any] = set()
         """The users that take jobs."""
         self.finished_users = 0
-        self.leaving = False
+        self.started = self.leaving = False
         self._paused = False
         self._closed = Event()
         self._changed = Event()
@@ -67,6 +67,11 @@ class Station:
 
     def now(self) -> float:
         return monotonic() + self.epoch
+
+    def mark_started(self) -> None:
+        if not self.started:
+            self.started = True
+            self._ask()
 
     def follow(self, timetable: Timetable) -> None:
         self.timetable = timetable
@@ -248,6 +253,7 @@ class Station:
             stalled=now - before if held_up and self.timetable.phase_at(before) else 0.0,
             cpu=self._cpu.read(),
             clock="kernel" if kernel else "process",
+            started=self.started,
             leaving=self.leaving,
         )
         self._records, self._settled, self._refunded = [], 0, 0

@@ -159,6 +159,7 @@ class UserClient:
             station.refund(left)
 
     def _wait_for_turn(self) -> None:
+        self._station.mark_started()  # An `on_start` that sends cannot end before the load begins.
         self._station.wait_for_turn(self._new, self._closed_loop)
         self._new = False
 

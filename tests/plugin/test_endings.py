@@ -291,3 +291,21 @@ def test_losing_the_last_worker_ends_the_run_and_does_not_pass(runs, simulator, 
     worker.signal(number)
     assert run.wait(3, seconds=40).summary["status"] == status
     assert "last worker" in run.output
+
+
+def test_a_slow_test_start_on_the_workers_is_outside_the_measured_time(runs, simulator):
+    slow = """
+import time
+from locust import events
+
+@events.test_start.add_listener
+def on_start(environment, **_):
+    if environment.parsed_options.worker:
+        time.sleep(2.5)
+"""
+    locustfile = runs.write("slow.py", LOCUSTFILE.read_text() + slow)
+    config = runs.config(simulator(*QUICK).url, load={"users": 2, "duration": 2})
+    assert (
+        runs.locust(config, "--processes", 1, locustfile=locustfile).wait(*DONE).summary["requests"]["ok"]
+        >= 2
+    )
