@@ -85,7 +85,7 @@ class Dealer:
                     gevent.sleep(1e-4)
 
     def _deal_timed(self, table: Timetable, until: float) -> bool:
-        """Deal a slice of the jobs that fall due by `until`, to each worker in turn. True if there are more."""
+        """Deal a slice of the jobs that are due by `until`, to each worker in turn. True if more are."""
         members = self._crew.responsive
         if not members:
             return False

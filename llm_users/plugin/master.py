@@ -194,6 +194,8 @@ class Master:
         deserted = program.deserted and not self._signals
         if deserted:
             run.warn("The last worker left, which ended the run early.")
+        if self._others_failed():
+            run.warn("A task raised an exception, or another user's request failed: see Locust's own report.")
         summary = run.finish(program.interrupted, search)
         if run.problem:
             raise InputError(f"{run.problem} The results so far are in {run.folder.path}.")
@@ -247,15 +249,28 @@ class Master:
     def _quitting(self, environment: Environment, **_: Any) -> None:
         if self.busy:
             self._runner.stop()
+        ours = any(map(is_llm_user, environment.user_classes))
+        if (
+            self._status is None
+            and ours
+            and self._options.headless
+            and not self._refused
+            and not self._signals
+        ):
+            self._terminal.error("Locust ended before any load began, so there are no results.")
+            self._status = Exit.BAD_INPUT
         if environment.process_exit_code is not None or self._status is None:
             return
-        others_failed = any(error.method != REQUEST_TYPE for error in self._runner.errors.values())
         status = self._status
         if status == Exit.OK and locust.log.unhandled_greenlet_exception:
             status = Exit.BAD_INPUT
-        elif status == Exit.FELL_SHORT or (status == Exit.OK and (others_failed or self._runner.exceptions)):
+        elif status == Exit.FELL_SHORT or (status == Exit.OK and self._others_failed()):
             status = self._options.exit_code_on_error
         environment.process_exit_code = int(status)
+
+    def _others_failed(self) -> bool:
+        errors = self._runner.errors.values()
+        return bool(self._runner.exceptions) or any(error.method != REQUEST_TYPE for error in errors)
 
     def _receive(self, sender: str, run: int, message: messages.ToMaster) -> None:
         if self._pending and run == self._number:

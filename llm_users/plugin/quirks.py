@@ -14,6 +14,8 @@ from llm_users.plugin.settings import is_llm_user
 
 def mend(environment: Environment) -> None:
     if isinstance(environment.runner, WorkerRunner):
+        # A forked worker would print its own empty stats into the master's JSON.
+        vars(environment.parsed_options).update(json=False, json_file=None)
         # A whole argument parser is built for each spawn message.
         argument_parser.default_args_dict = cache(argument_parser.default_args_dict)
         argument_parser.default_args_dict()
