@@ -7,6 +7,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 # More flags for pytest or the benchmark: make test ARGS="tests/config -x"
 ARGS ?=
+# Without bytecode, each of the many processes that the tests start would take seconds longer.
+unexport PYTHONDONTWRITEBYTECODE
+# Compiling what a run imports takes a fraction of the time that pip needs for everything.
+COMPILE := $(BIN)/python -m compileall -q llm_users && \
+	$(BIN)/python -c 'import llm_users.plugin.launch, llm_users.reports.html, rich.table, tokenizers'
 
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-real test-bounds lint bench constraints
@@ -47,8 +52,10 @@ $(BIN)/pip:
 .venv/has-package: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing llm-users into .venv; this takes a minute, once."
 	$(INSTALL) -e .
+	@$(COMPILE)
 	@touch $@
 
 .venv/has-test .venv/has-dev: .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e ".[$*]"
+	@$(COMPILE)
 	@touch .venv/has-package .venv/has-test $@

@@ -16,6 +16,9 @@ TIMESPEC = struct.Struct("ll")
 _BEAT = 0.003
 _PAUSE = _BEAT + 0.002
 _TIMER_ROUNDING = 0.0006
+_NAP = 0.002
+_NAP_STREAMS = 32
+_NAP_GAP = 0.01
 _block = get_original("time", "sleep")
 
 
@@ -49,8 +52,12 @@ def wall_offset() -> float:
 
 def sleep_until(due: float) -> None:
     """The loop's timers round up to a millisecond, so aim early and block for the remainder."""
-    while (wait := due - time.monotonic()) > _TIMER_ROUNDING:
-        gevent.sleep(wait - _TIMER_ROUNDING)
+    PULSE.sleepers += 1
+    try:
+        while (wait := due - time.monotonic()) > _TIMER_ROUNDING:
+            gevent.sleep(wait - _TIMER_ROUNDING)
+    finally:
+        PULSE.sleepers -= 1
     if wait > 0:
         _block(wait)
 
@@ -61,13 +68,22 @@ class Pulse:
     Timing the loop's own work would not do: a process can be frozen inside the poll.
     """
 
-    __slots__ = ("_before", "_last", "_loop", "_timer", "_users", "offset", "since")
+    __slots__ = (
+        "_before", "_last", "_loop", "_napper", "_polled", "_timer", "_users", "offset", "since", "sleepers",
+        "token_gap",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.offset = wall_offset()
         self.since = self._last = self._before = time.monotonic()
         """Whatever is read now came after this time, or the loop would have read it already."""
+        self.sleepers = 0
+        """Requests that wait for their due time."""
+        self.token_gap = 0.0
+        """The mean gap in the latest stream that had kernel times."""
+        self._polled = 0.0
         self._timer: Any = None
+        self._napper: Any = None
         self._users = 0
         self._loop: dict[str, Any] = {}  # `setdefault` claims it atomically.
 
@@ -81,18 +97,32 @@ class Pulse:
             self.since = self._last = self._before = time.monotonic()
             self._timer = loop.timer(_BEAT, _BEAT, ref=False, priority=loop.MAXPRI)
             self._timer.start(self._beat, update=True)
+            self._napper = loop.prepare(ref=False, priority=loop.MINPRI)
+            self._napper.start(self._nap)
 
     def __exit__(self, *_: object) -> None:
         if self._loop.get("owner") is gevent.get_hub().loop and self._users:
             self._users -= 1
             if not self._users:
                 self._timer.close()
+                self._napper.close()
                 self._loop.clear()
 
     def watched_until(self) -> float:
         """Now, or the start of the pause that the loop is just coming out of."""
         now = time.monotonic()
         return self.since if now - self.since > _PAUSE else now
+
+    def _nap(self) -> None:
+        """Poll at most every 2 ms, as waking for each token costs more than reading it.
+
+        A token that waits keeps its kernel time. There is no nap where it could meet the next one,
+        or make a send late.
+        """
+        if self._users >= _NAP_STREAMS and self.token_gap >= _NAP_GAP and not self.sleepers:
+            if (wait := self._polled + _NAP - time.monotonic()) > 0:
+                _block(wait)
+            self._polled = time.monotonic()
 
     def _beat(self) -> None:
         now = time.monotonic()

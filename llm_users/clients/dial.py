@@ -64,7 +64,7 @@ class Tls:
         self._ssl.write(data)
         return self._outgoing.read()
 
-    def decrypt(self, data: bytes | memoryview) -> bytes:
+    def decrypt(self, data: bytes) -> bytes:
         incoming = self._incoming
         incoming.write(data)
         plain = b""

@@ -57,7 +57,7 @@ class _Session:
         reply.mark_sent()  # Again: framing the request is our work, not the server's.
         self._connection.write(data)
 
-    def feed(self, data: bytes | memoryview) -> None:
+    def feed(self, data: bytes) -> None:
         connection, wire = self._connection, self._wire
         try:
             answer = wire.feed(data)

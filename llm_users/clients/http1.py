@@ -14,6 +14,7 @@ from llm_users.clients.failures import Failure, error_words, reported
 from llm_users.clients.pool import Pool
 from llm_users.clients.reply import Reply
 from llm_users.clients.route import Address, Route
+from llm_users.clients.shortcut import Shortcut
 from llm_users.clients.sse import EventParser
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
@@ -59,6 +60,8 @@ class Call(NamedTuple):
     """Laid over `Content-Type: application/json`."""
     on_status: Callable[[int, bytes], None] | None = None
     """Takes a status other than 2xx and its body, in place of the usual `http_NNN` failure."""
+    shortcut: Shortcut | None = None
+    """Must agree with `parser` on every event that it takes."""
 
 
 def http_pool(
@@ -107,11 +110,11 @@ class HttpSession:
         self._response = Response(call[1], reply, self._address.origin)
         self._connection.write(call[0])
 
-    def feed(self, data: bytes | memoryview) -> None:
+    def feed(self, data: bytes) -> Shortcut | None:
         if self._response is None:
             self._connection.close()  # Such as a 408 for having been idle.
-        else:
-            self._response.feed(data)
+            return None
+        return self._response.feed(data)
 
     def hung_up(self) -> None:
         if self._response is not None:
@@ -133,8 +136,8 @@ class Response:
     """Parses one HTTP response, with no I/O. The `on_` methods are httptools' callbacks."""
 
     __slots__ = (
-        "_body", "_call", "_events", "_headers", "_http", "_inflater", "_origin", "_status", "_stream",
-        "complete", "keep_alive", "on_complete", "reply",
+        "_between_chunks", "_body", "_call", "_events", "_headers", "_http", "_inflater", "_origin",
+        "_status", "_stream", "complete", "keep_alive", "on_complete", "reply",
     )  # fmt: skip
 
     def __init__(self, call: Call, reply: Reply, origin: str) -> None:
@@ -145,19 +148,24 @@ class Response:
         self._inflater: Any = None
         self._events: EventParser | None = None
         self._stream: Callable[[bytes], None] = self._take
-        self.complete = self.keep_alive = False
+        self.complete = self.keep_alive = self._between_chunks = False
         self.on_complete: Event | None = None
         self._http: Any = httptools.HttpResponseParser(self)
 
-    def feed(self, data: bytes | memoryview) -> None:
+    def feed(self, data: bytes) -> Shortcut | None:
+        """Gives the shortcut when `data` leaves the stream between two chunks and two events."""
         try:
             self._http.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
             what = f"Broken HTTP ({error})" if self._status else f"{self._origin} does not answer in HTTP/1.1"
-            raise Failure(failures.BAD_REPLY, f"{what}: {bytes(data[:1000])!r}") from None
+            raise Failure(failures.BAD_REPLY, f"{what}: {data[:1000]!r}") from None
         if not self._status and self.reply.received > _HEAD_BYTES:
             raise Failure(failures.TOO_LARGE, f"The reply's headers are over {_HEAD_BYTES // MIB} MiB")
+        events, reply = self._events, self.reply
+        if events and events.between and self._between_chunks and data[-1:] == b"\n" and not self._inflater:
+            return self._call.shortcut if reply.times and not (reply.whole or reply.done) else None
+        return None
 
     def hung_up(self) -> None:
         framed = any(name.encode() in self._headers for name in _FRAMING)
@@ -191,6 +199,12 @@ class Response:
                 f"The reply is compressed with {coding.decode(errors='replace')}, though none was asked for"
             )
             self.reply.fail(Failure(failures.BAD_REPLY, words))
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_body(self, chunk: bytes) -> None:
         if not self.reply.done:

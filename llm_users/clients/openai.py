@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -23,6 +23,7 @@ from llm_users.clients.checks import Survey, positive, target_address
 from llm_users.clients.failures import Failure, reported
 from llm_users.clients.http1 import Call, Headers, http_pool
 from llm_users.clients.reply import Reply
+from llm_users.clients.shortcut import one_token
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
 from llm_users.request import Request
@@ -89,7 +90,8 @@ def transport(target: Target, server: ServerInfo) -> Transport:
     def call(request: Request, reply: Reply) -> Call:
         body = request_body(target, server, request)
         echo = prompt_text(request) if body.get("echo") else ""
-        return Call(path, encode_json(body), Parser(reply, echo, _token_limit(body)), body.get("model"))
+        parser = Parser(reply, echo, _token_limit(body))
+        return Call(path, encode_json(body), parser, body.get("model"), shortcut=None if echo else SHORTCUT)
 
     return http_pool(target, target_address(target), call)
 
@@ -154,7 +156,35 @@ class _Chunk(msgspec.Struct, gc=False):
     error: Any = None
 
 
+class _PlainDelta(_Delta, gc=False):
+    content: str = ""
+    reasoning: None = None
+    reasoning_content: None = None
+
+
+class _PlainChoice(_Choice, gc=False):
+    delta: _PlainDelta | None = None
+    finish_reason: Literal[""] | None = None
+
+
+class _PlainChunk(msgspec.Struct, gc=False):
+    """A chunk with anything but one piece of text fails to decode as this."""
+
+    choices: tuple[_PlainChoice]
+    usage: None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
+
+
+def _plain_text(event: bytes) -> str | None:
+    (choice,) = _decode_plain(event).choices
+    return (choice.text if choice.delta is None else choice.delta.content) or None
+
+
+SHORTCUT = one_token(_plain_text)
 
 
 class Parser:

@@ -48,6 +48,8 @@ class Pool:
             if self._exchange(connection, call, reply):
                 reply.again()
                 self._exchange(self._ready(reply, fresh=True), call, reply)
+        if len(times := reply.times) > 1:
+            PULSE.token_gap = (times[-1] - times[0]) / (len(times) - 1) if reply.stamped else 0.0
 
     def keep_spare(self, count: int) -> None:
         self._spare = count

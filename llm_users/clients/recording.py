@@ -75,7 +75,7 @@ def _drop_wild_counts(reply: Reply) -> None:
 
 
 def _ms(seconds: float) -> float:
-    return round(max(seconds, 0.0) * 1000, 3)
+    return round(seconds * 1e6) / 1000 if seconds > 0 else 0.0
 
 
 def _valid(text: str) -> str:

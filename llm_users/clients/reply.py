@@ -2,6 +2,7 @@
 
 import logging
 import math
+from array import array
 from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Reply:
         "_on_token", "_over", "abandon_after", "amend_count", "cached_tokens", "connect", "done", "due",
         "ended", "failure", "finish_reason", "hidden_tokens", "input_tokens", "lag", "late_reads", "now",
         "output_tokens", "pieces", "received", "retried", "sent", "stall_timeout", "stamped", "start", "text",
-        "thoughts", "timeout", "times", "token_per_event", "whole",
+        "thoughts", "timeout", "times", "token_per_event", "ungathered", "whole",
     )  # fmt: skip
 
     def __init__(
@@ -77,12 +78,24 @@ class Reply:
         self.amend_count: Callable[[int], int] | None = None
         """Corrects our tokenizer's count of the output, where the API knows better."""
 
-        self.times: list[float] = []
+        self.times = array("d")
         self.pieces: list[str] = []
+        self.ungathered = bytearray()
+        """The text of tokens that took the shortcut, which also appends to `times` by itself."""
         self.thoughts: list[str] = []
         self.done = False
         self.ended = self.now
         self.failure: Failure | None = None
+
+    @property
+    def watched(self) -> bool:
+        return self._on_token is not None
+
+    def gather(self) -> None:
+        if self.ungathered:
+            self.received += len(self.ungathered)
+            self.pieces.append(self.ungathered.decode())
+            self.ungathered.clear()
 
     def token(self, text: str) -> None:
         """An event with generated text has arrived."""
@@ -101,6 +114,7 @@ class Reply:
     def end(self) -> None:
         """The reply is complete, as of `now`."""
         if not self.done:
+            self.gather()
             self.done, self.ended = True, self.now
             self._over.set()
 

@@ -15,7 +15,7 @@ class EventParser:
     `id` and `retry` serve to resume a stream, which a load test must not do, so they are skipped.
     """
 
-    __slots__ = ("_after_cr", "_between", "_data", "_first", "_line", "_on_message", "_on_named", "_type")
+    __slots__ = ("_after_cr", "_data", "_first", "_line", "_on_message", "_on_named", "_type", "between")
 
     def __init__(self, on_message: Callable[[bytes], None], on_named: Callable[[bytes, bytes], None]) -> None:
         self._on_message, self._on_named = on_message, on_named
@@ -24,11 +24,11 @@ class EventParser:
         self._type = b""
         self._first = True
         self._after_cr = False
-        self._between = False
+        self.between = False
 
     def feed(self, chunk: bytes) -> None:
         # The shortcut: between events comes exactly one more, of one line.
-        if self._between:
+        if self.between:
             line, _, rest = chunk.partition(b"\n")
             if rest == b"\n" and line[:6] == b"data: " and _CR not in line and len(line) < EVENT_BYTES:
                 self._on_message(line[6:])
@@ -57,7 +57,7 @@ class EventParser:
                 self._dispatch()
         self._line += rest
         self._check(len(self._line))
-        self._between = not (self._line or self._data or self._type or self._after_cr or self._first)
+        self.between = not (self._line or self._data or self._type or self._after_cr or self._first)
 
     def _field(self, line: bytes) -> None:
         self._check(len(line))

@@ -22,6 +22,7 @@ from llm_users.clients.failures import Failure, reported
 from llm_users.clients.http1 import Call, Headers, http_pool
 from llm_users.clients.reply import Reply
 from llm_users.clients.route import Address
+from llm_users.clients.shortcut import one_token
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
 from llm_users.request import Request
@@ -117,7 +118,7 @@ class _Routes:
         else:
             path += "/generate_stream" if self._target.stream else "/generate"
         echo = body["inputs"] if body["parameters"].get("return_full_text") else ""
-        return Call(path, encode_json(body), Parser(reply, echo), request.model)
+        return Call(path, encode_json(body), Parser(reply, echo), request.model, shortcut=SHORTCUT)
 
 
 class _Token(msgspec.Struct, gc=False):
@@ -142,6 +143,17 @@ class _Message(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Message).decode
 _Document: Any = _Message | list[_Message]
 _decode_document = msgspec.json.Decoder(_Document).decode
+
+
+def _plain_text(event: bytes) -> str | None:
+    message = _decode(event)
+    token = message.token
+    if token is None or message.error or message.generated_text is not None or message.details is not None:
+        return None
+    return "" if token.special else token.text
+
+
+SHORTCUT = one_token(_plain_text)
 
 
 class Parser:

@@ -20,7 +20,7 @@ from llm_users.plugin.timetable import Phase, Timetable, planned_phases, stage_p
 
 logger = logging.getLogger(__name__)
 
-_POLL = 0.05
+_POLL = 0.1
 _LEAD = 0.3
 """Seconds from drawing up an open loop to its start, for the first jobs and connections to be there."""
 

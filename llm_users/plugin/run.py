@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _TICK = 0.1
 _SAVE_EVERY = 5
 _FIRST_REPLIES = 10
-_TALLY_EVERY = 0.25
+_TALLY_EVERY = 0.5
 _TALLY_BATCH = 200
 
 
@@ -161,14 +161,12 @@ class Run:
             self.problem = str(error)
 
     def _tend(self) -> None:
-        saved = beaten = monotonic()
+        saved = monotonic()
         while True:
             gevent.sleep(_TALLY_EVERY)
             self.flush()
             self.crew.enrol(self._order)
-            if monotonic() - beaten > 0.5:
-                beaten = monotonic()
-                self.crew.beat(self.now())
+            self.crew.beat(self.now())
             if monotonic() - saved > _SAVE_EVERY:
                 saved = monotonic()
                 self._save()

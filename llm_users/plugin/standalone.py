@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from llm_users.clients import Client, check_server
 from llm_users.config import load_config
 from llm_users.errors import InputError
-from llm_users.plugin.stats import publish
+from llm_users.plugin.stats import log_tokens, publish
 from llm_users.record import Record
 from llm_users.request import Request
 
@@ -26,4 +26,5 @@ def send_alone(user: "LLMUser", request: Request) -> Record:
         raise InputError(f"{type(user).__name__} has no server. Set its `host`, or run it with `locust`.")
     record = _client(url, next(iter(user._apis), None)).send(request)
     publish(user.environment, record, user.context())
+    log_tokens(user.environment, [record])
     return record

@@ -14,7 +14,7 @@ from locust.exception import StopUser
 from llm_users.plugin import events
 from llm_users.plugin.line import Line
 from llm_users.plugin.messages import Report
-from llm_users.plugin.stats import publish
+from llm_users.plugin.stats import log_tokens, publish
 from llm_users.plugin.stock import Stock
 from llm_users.plugin.system import CpuMeter
 from llm_users.plugin.timetable import Phase, Timetable
@@ -239,6 +239,7 @@ class Station:
         self._reported = now
         # A stock that has run dry is no fault where a total is nearly reached.
         held_up = self._paused or (self.stock.waiting and not self.load.requests) or now - before > _FROZEN
+        log_tokens(self.environment, self._records)
         kernel = all(line.client.clock == "kernel" for line in self.lines.values())
         report = Report(
             records=encode_records(self._records),

@@ -1,5 +1,7 @@
 """A record's rows in Locust's stats."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import locust.stats
@@ -9,7 +11,7 @@ from locust.stats import StatsEntry
 from numpy.typing import NDArray
 
 from llm_users.plugin import events
-from llm_users.record import Record
+from llm_users.record import Record, unpack_gaps
 
 REQUEST_TYPE = "LLM"
 CUT_OFF_TYPE = "CUT_OFF"
@@ -23,12 +25,10 @@ class RequestFailed(Exception):
 
 
 def publish(environment: Environment, record: Record, context: dict[str, Any]) -> None:
-    """Token figures are rows of their own, and never `request` events, which Aggregated would count."""
+    """Fire a request's events. Its token rows follow in `log_tokens`, which is cheaper in batches."""
     if not record.warmup:
         name = f"{record.scenario} (probe)" if record.probe else record.scenario
-        if record.status == "ok" and not record.probe:
-            _log_tokens(environment, record)
-        elif record.status == "cut_off":
+        if record.status == "cut_off":
             environment.stats.get(name, CUT_OFF_TYPE).log(record.e2e_ms, 0)  # type: ignore[arg-type]
         failed = record.status in ("failed", "dropped")
         environment.events.request.fire(
@@ -45,36 +45,44 @@ def publish(environment: Environment, record: Record, context: dict[str, Any]) -
     events.record.fire(record=record)
 
 
-def _log_tokens(environment: Environment, record: Record) -> None:
-    figures: dict[str, Any] = {
-        "TTFT": record.ttft_ms,
-        "TPOT": record.tpot_ms,
-        "MS_PER_TOKEN": record.ms_per_output_token if record.ttft_ms is None else None,
-        "TOKENS_IN": record.input_tokens,
-        "TOKENS_OUT": record.output_tokens,
-    }
-    for kind, value in figures.items():
-        if value is not None:
-            environment.stats.get(record.scenario, kind).log(value, 0)
-    if record.gaps:
-        _log_many(environment.stats.get(record.scenario, "ITL"), record.gaps_ms)
+def log_tokens(environment: Environment, records: Iterable[Record]) -> None:
+    """Token figures are rows of their own, and never `request` events, which Aggregated would count."""
+    stats: Any = environment.stats
+    packed: dict[str, list[bytes]] = defaultdict(list)
+    for record in records:
+        if record.status != "ok" or record.warmup or record.probe:
+            continue
+        figures = {
+            "TTFT": record.ttft_ms,
+            "TPOT": record.tpot_ms,
+            "MS_PER_TOKEN": record.ms_per_output_token if record.ttft_ms is None else None,
+            "TOKENS_IN": record.input_tokens,
+            "TOKENS_OUT": record.output_tokens,
+        }
+        for kind, value in figures.items():
+            if value is not None:
+                stats.get(record.scenario, kind).log(value, 0)
+        if record.gaps:
+            packed[record.scenario].append(record.gaps)
+    for scenario, gaps in packed.items():
+        _log_many(stats.get(scenario, "ITL"), unpack_gaps(b"".join(gaps)))
 
 
 def _log_many(entry: StatsEntry, values: NDArray[np.float64]) -> None:
     """What `entry.log` would do for each value, at a fraction of the cost."""
     first: Any = float(values[0])
     entry.log(first, 0)
-    rest: Any = np.sort(values[1:])
+    rest: Any = values[1:]
     if not len(rest):
         return
     entry.num_requests += len(rest)
     entry.num_reqs_per_sec[int(entry.last_request_timestamp or 0)] += len(rest)
     entry.total_response_time += rest.sum().item()
-    entry.min_response_time = min(entry.min_response_time or 0, rest[0].item())
-    entry.max_response_time = max(entry.max_response_time, rest[-1].item())
+    entry.min_response_time = min(entry.min_response_time or 0, rest.min().item())
+    entry.max_response_time = max(entry.max_response_time, rest.max().item())
     # Locust's buckets have their edges on whole or half milliseconds. Each value stands for those
     # that share the half millisecond with it.
-    halves, counts = np.unique(np.floor(rest * 2), return_counts=True)
+    halves, counts = np.unique((rest * 2).astype(np.int32), return_counts=True)
     for half, count in zip(halves.tolist(), counts.tolist(), strict=True):
         entry.response_times[locust.stats.bucket_response_time(half / 2 + 0.25)] += count
 

@@ -1,5 +1,6 @@
 """Making the process fit to carry load."""
 
+import ctypes
 import gc
 import math
 import signal
@@ -45,6 +46,8 @@ def calm_collector() -> None:
     """A full garbage collection stops the loop for tens of milliseconds; keep them small and rare."""
     gevent.config.track_greenlet_tree = False
     gc.freeze()
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)  # Parsing a tokenizer leaves tens of megabytes free but held.
     gc.set_threshold(10_000, 20, 1_000)
 
 

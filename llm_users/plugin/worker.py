@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 WORKERS: WeakKeyDictionary[Environment, "Worker"] = WeakKeyDictionary()
 
-_REPORT_EVERY = 0.1
+_REPORT_EVERY = 0.2
 _REPORT_GAP = 0.002
 _MASTER_SILENCE = 4.0
 """Seconds without a word from the master after which nothing new is sent."""
@@ -171,6 +171,7 @@ class Worker:
         open_loop.keep_spare()
         station.drain(lambda: self._deadline)
         self._deadline = self._deadline if station.leaving else math.inf
+        self._report(station)
         self._send_stats()
         self._drained = max(self._drained, order.number)
         self._report(station)
@@ -189,6 +190,7 @@ class Worker:
         while (self._open_loop or station.not_yet_due) and monotonic() < self._deadline:
             gevent.sleep(0.05)  # No more are dealt to it, and those in hand are due within a second.
         station.drain(lambda: self._deadline)
+        self._report(station)
         self._send_stats()
         self._left = True
         self._report(station)

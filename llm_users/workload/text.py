@@ -2,7 +2,11 @@
 
 import hashlib
 import math
+import struct
+from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,6 +15,8 @@ from llm_users.workload.words import Lexicon
 BLOCK_TOKENS = 512
 """What one of a trace's `hash_ids` stands for."""
 
+_POOL = 1 << 16
+_RUN = 16
 _SLICE_TOKENS = 4096
 _LEAD_TOKENS = 4
 """The words that set a text apart from all others."""
@@ -28,9 +34,12 @@ class Composer:
 
     def __init__(self, lexicon: Lexicon, salt: int, pause: Pause) -> None:
         self._lexicon = lexicon
-        self._words = np.array(lexicon.words, dtype=object)
         self._salt = salt
         self._pause = pause
+        picks = np.frombuffer(self._noise("pool", 2 * (_POOL + _RUN)), "<u2") % len(lexicon.words)
+        words = np.array(lexicon.words, dtype=object)[picks].tolist()
+        self._pool = "".join(words)
+        self._offsets = array("I", accumulate(map(len, words), initial=0))
         # A tiny vocabulary needs more words to tell as many texts apart.
         self._lead = max(_LEAD_TOKENS, 1 + math.ceil(28 / math.log2(max(len(lexicon.words), 2))))
 
@@ -45,19 +54,24 @@ class Composer:
         for series, number, tokens in spans:
             tokens = min(tokens, left)
             left -= tokens
-            for start in range(0, tokens, _SLICE_TOKENS):
+            lead = self._lead_words(series, number, opens=not parts)[:tokens]
+            parts += lead
+            for start in range(len(lead), tokens, _SLICE_TOKENS):
                 if since_pause >= _SLICE_TOKENS:
                     self._pause()
                     since_pause = 0
                 size = min(_SLICE_TOKENS, tokens - start)
-                noise = self._noise(f"{series} {number} {start}", 2 * size)
-                words = self._words[np.frombuffer(noise, "<u2") % len(self._words)].tolist()
-                if start == 0:
-                    words[: self._lead] = self._lead_words(series, number, opens=not parts)[:size]
-                parts.append("".join(words))
+                parts.append(self._runs(f"{series} {number} {start}", size))
                 since_pause += size
         parts.append(closing)
         return "".join(parts)
+
+    def _runs(self, key: str, tokens: int) -> str:
+        """Short runs from random places in the pool: far fewer steps than single words."""
+        pool, at = self._pool, self._offsets
+        *whole, last = struct.unpack(f"<{tokens // _RUN + 1}H", self._noise(key, 2 * (tokens // _RUN + 1)))
+        runs = [pool[at[word] : at[word + _RUN]] for word in whole]
+        return "".join(runs) + pool[at[last] : at[last + tokens % _RUN]]
 
     def _lead_words(self, series: str, number: int, opens: bool) -> list[str]:
         """`number` in words, the fastest-changing digit first, so that neighbours differ at once.
@@ -78,6 +92,7 @@ class Composer:
         return hashlib.shake_128(f"{self._salt} {key}".encode(errors="replace")).digest(size)
 
 
+@cache
 def _stride(size: int) -> int:
     """A step that visits each of `size` words once, and not in the alphabet's order."""
     stride = int(size * 0.618) or 1
