@@ -20,12 +20,12 @@ from locust.env import Environment
 
 from llm_users import __version__
 from llm_users.plugin import messages
-from llm_users.plugin.stats import publish
+from llm_users.plugin.stats import log_tokens, publish
 from llm_users.plugin.timetable import Timetable
 from llm_users.record import Record, pack_gaps
 from llm_users.reports.folder import encode_records
 
-REPORT_EVERY = 0.1
+REPORT_EVERY = 0.2
 DIFFERENT_REPLIES = 256
 
 
@@ -103,11 +103,18 @@ class SyntheticWorker:
             if ended:
                 # Locust's own stats messages grow with the rows, not with the requests in them.
                 publish(self._environment, ended[0], {})
+                log_tokens(self._environment, ended[:1])
                 self._totals.update(records=len(ended), checksum=sum(map(zlib.crc32, lines.splitlines(True))))
                 self._totals["last"] = now
             drained = 0 if self._open else self._drain_asked
             self._send(
-                messages.Report(records=lines, settled=len(ended), in_flight=len(self._open), drained=drained)
+                messages.Report(
+                    records=lines,
+                    settled=len(ended),
+                    in_flight=len(self._open),
+                    drained=drained,
+                    started=True,
+                )
             )
 
 

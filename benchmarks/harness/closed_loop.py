@@ -55,8 +55,10 @@ def judge(load, server, process, said):
         raise process.failure(f"asked for {wrong} tokens, not {load.pace.output_tokens}")
     first, last = served[0].received, served[-1].received
     ramped = first + load.ramp_s + _SETTLE
+    if last < ramped + _SETTLE:  # So far behind that no stream of it ended in time to start another.
+        last = first + load.seconds
     if last < ramped + _SETTLE:
-        raise CannotMeasure(f"The last request came {last - first:.1f} s after the first. Raise --seconds.")
+        raise CannotMeasure(f"The load is too short for its ramp of {load.ramp_s} s. Raise --seconds.")
     ttft, tpot = true_means(served)
     delivered = tokens_per_s(served, ramped, last)
     return Figures(

@@ -19,7 +19,7 @@ from llm_users.plugin.crew import LOCAL, Crew, Member
 from llm_users.plugin.dealer import Dealer
 from llm_users.plugin.messages import Ping, Pong, Prepare, Ready, Report
 from llm_users.plugin.preparation import Prepared
-from llm_users.plugin.system import off_loop
+from llm_users.plugin.system import off_loop, return_memory
 from llm_users.plugin.timetable import Phase, Timetable
 from llm_users.record import Record
 from llm_users.reports.folder import ResultsFolder, decode_records
@@ -31,7 +31,8 @@ _TICK = 0.1
 _SAVE_EVERY = 5
 _FIRST_REPLIES = 10
 _TALLY_EVERY = 0.5
-_TALLY_BATCH = 200
+_LOCAL_BATCH, _MASTER_BATCH = 80, 256
+"""Records tallied at a time. In a single process that holds up the loop that reads tokens."""
 
 
 class Run:
@@ -215,8 +216,10 @@ class Run:
             self._refusals = first if all(is_refusal(record.error) for record in first) else None
             self._judge_refusals(enough=len(first) == _FIRST_REPLIES)
         self._untallied += records
-        if len(self._untallied) >= _TALLY_BATCH:
+        if member.id != LOCAL and len(self._untallied) >= _MASTER_BATCH:
             self.flush()
+        elif member.id == LOCAL and len(self._untallied) >= _LOCAL_BATCH:
+            gevent.spawn_later(0.003, self.flush)  # Not in the same breath as the report.
 
     def _judge_refusals(self, enough: bool) -> None:
         if self._refusals and enough:
@@ -234,6 +237,7 @@ class Run:
         self.info.workers = self.crew.settle()
         lost = any(worker.lost for worker in self.info.workers.values())
         self.info.status = "incomplete" if lost else "interrupted" if interrupted else "complete"
+        return_memory()
         try:
             return self.folder.finish(self.tally, search)
         finally:

@@ -28,6 +28,8 @@ _ADMIT_AHEAD = 0.01
 _LONGEST_STAGGER = 1.0
 """Locust starts users in bursts a second apart, and the stagger only smooths each burst."""
 _CUTS_AT_A_TIME = 200
+_REPORT_BATCH = 40
+"""Records that a report can take without holding the loop for more than a millisecond or two."""
 _FROZEN = 1.0
 """Seconds between two reports that only a frozen process takes."""
 
@@ -170,6 +172,8 @@ class Station:
             self._stamp(record, phase, warmup)
             self._records.append(record)
             self._settled += dealt
+            if len(self._records) == _REPORT_BATCH:
+                self._ask()
             try:
                 publish(self.environment, record, context)
             except Exception as error:  # StopUser and its kin, from a listener, are meant for the user.

@@ -46,9 +46,14 @@ def calm_collector() -> None:
     """A full garbage collection stops the loop for tens of milliseconds; keep them small and rare."""
     gevent.config.track_greenlet_tree = False
     gc.freeze()
-    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)  # Parsing a tokenizer leaves tens of megabytes free but held.
+    return_memory()
     gc.set_threshold(10_000, 20, 1_000)
+
+
+def return_memory() -> None:
+    """Parsing a tokenizer, or ending many streams, leaves megabytes free but held."""
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def claim_files(config: Config, workers: int) -> list[str]:
