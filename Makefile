@@ -23,7 +23,7 @@ demo: .venv/has-package ## a short run against the simulator, with a report
 	$(BIN)/llm-users demo
 
 test: .venv/has-test ## the tests that need no network
-	$(BIN)/python -m pytest -n 4 $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 test-real: .venv/has-dev ## the tests against real servers and programs; downloads them the first time
 	$(BIN)/python tests/real/servers/install.py
