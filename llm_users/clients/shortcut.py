@@ -1,7 +1,7 @@
 """The usual read is one HTTP chunk, holding one event, holding one token. This takes it in one step.
 
-Going through the general parsers costs twice as much, less for their work than for the objects
-that they touch: with a thousand streams, none of those is in the CPU's cache.
+The general parsers cost more, less for their work than for the objects that they
+touch: with a thousand streams, none of those is in the CPU's cache.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,7 @@ import heapq
 import logging
 import random
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import gevent
@@ -51,9 +52,18 @@ class OpenLoop:
         for line in self._station.lines.values():
             line.client.keep_spare(count)
 
-    def clear(self) -> None:
-        self._station.refund(sum(len(job.turns) for _, _, job in self._jobs))
+    def wind_down(self, deadline: Callable[[], float]) -> None:
+        """Start the jobs that are overdue, as after a pause, and give up those due after the end."""
+        station = self._station
+        while (
+            self._jobs
+            and station.phase_at(station.timetable.start + self._jobs[0][0])
+            and monotonic() < deadline()
+        ):
+            gevent.sleep(0.01)
+        station.refund(sum(len(job.turns) for _, _, job in self._jobs))
         self._jobs.clear()
+        self.keep_spare()
 
     def close(self) -> None:
         self._runner.kill()

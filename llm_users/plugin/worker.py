@@ -167,8 +167,7 @@ class Worker:
             gevent.spawn(self._runner.quit)
 
     def _drain(self, station: Station, open_loop: OpenLoop, order: Drain) -> None:
-        open_loop.clear()
-        open_loop.keep_spare()
+        open_loop.wind_down(lambda: self._deadline)
         station.drain(lambda: self._deadline)
         self._deadline = self._deadline if station.leaving else math.inf
         self._report(station)
