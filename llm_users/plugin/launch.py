@@ -1,9 +1,11 @@
 """Running Locust's own `main` in this process, for the commands that send load."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,8 +50,17 @@ def launch(
 
 
 def launch_worker(locust_args: Sequence[str]) -> int:
-    """The master supplies the locustfile too."""
-    return _run_locust(["--worker", *locust_args], {"LOCUST_LOCUSTFILE": "-"})
+    """The master supplies the locustfile too.
+
+    Locust saves it in the temporary folder under its own name, where another run or user may have one.
+    """
+    own = tempfile.tempdir = tempfile.mkdtemp(prefix="llm-users-")
+    process = os.getpid()
+    try:
+        return _run_locust(["--worker", *locust_args], {"LOCUST_LOCUSTFILE": "-"})
+    finally:
+        if os.getpid() == process:
+            shutil.rmtree(own, ignore_errors=True)
 
 
 def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:

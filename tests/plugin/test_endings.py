@@ -202,6 +202,14 @@ def test_a_worker_without_the_key_stops_the_start(runs, simulator):
     assert "TEAM_KEY" in run.wait(2).output.partition("cannot start")[2]
 
 
+def test_a_worker_leaves_the_temporary_folder_as_it_found_it(runs, simulator):
+    port, theirs = free_port(), runs.write("shared/locustfile.py", "# Of another run.")
+    run = runs.run(runs.config(simulator().url, load={"requests": 2}), *master_flags(port, 1))
+    worker = runs.worker(port, env={"TMPDIR": str(theirs.parent)})
+    run.wait(*DONE), worker.wait(0)
+    assert (list(theirs.parent.iterdir()), theirs.read_text()) == ([theirs], "# Of another run.")
+
+
 def test_slow_loading_loses_no_worker_and_is_outside_the_measured_time(runs, simulator):
     sim = simulator(*QUICK)
     prompts = runs.write(
