@@ -118,7 +118,7 @@ class Wire:
 
     def start(self, headers: Sequence[tuple[bytes, bytes]], call: Call, reply: Reply) -> None:
         """Send one message as the whole of a call."""
-        self._call, self._reply, self._headers = call, reply, {}
+        self._call, self._reply, self._headers = call._replace(message=b""), reply, {}
         self._torn_message.clear()
         self._stream = self._h2.get_next_available_stream_id()
         try:

@@ -42,12 +42,10 @@ class Pool:
         self._closed = False
 
     def run(self, request: Request, reply: Reply) -> None:
-        call = self._encode(request, reply)
         with PULSE:
-            connection = self._ready(reply)
-            if self._exchange(connection, call, reply):
+            if self._exchange(request, reply):
                 reply.again()
-                self._exchange(self._ready(reply, fresh=True), call, reply)
+                self._exchange(request, reply, fresh=True)
         if len(times := reply.times) > 1:
             PULSE.token_gap = (times[-1] - times[0]) / (len(times) - 1) if reply.stamped else 0.0
 
@@ -63,7 +61,7 @@ class Pool:
         for connection in list(self._idle):
             connection.close()
 
-    def _ready(self, reply: Reply, fresh: bool = False) -> Connection:
+    def _ready(self, reply: Reply, fresh: bool) -> Connection:
         """A connection that was open a moment ago, once the request is due."""
         while True:
             if self._idle and not fresh:
@@ -98,11 +96,13 @@ class Pool:
     def _forget(self, connection: Connection) -> None:
         self._idle.pop(connection, None)
 
-    def _exchange(self, connection: Connection, call: Any, reply: Reply) -> bool:
+    def _exchange(self, request: Request, reply: Reply, fresh: bool = False) -> bool:
         """Carry one request. True if it met a connection that the server had closed as idle."""
-        reusable = False
+        call = self._encode(request, reply)
+        connection, reusable = self._ready(reply, fresh), False
         try:
             connection.start(call, reply)
+            del call  # A second copy of the prompt, for as long as the reply takes.
             reply.wait()
             if connection.closed and not reply.received:
                 return self._was_stale(connection, reply)
