@@ -32,6 +32,7 @@ def rows(figures, summary, **targets):
     yield Figure("mean TPOT error", figures.tpot_error_percent, "%", "+.3f", targets.get("tpot"))
     yield Figure("load delivered", figures.delivered_percent, "%", ".1f", targets.get("delivered"))
     yield Figure("CPU a token", figures.cpu_us, " µs", ".1f", targets.get("cpu"))
+    yield Figure("CPU a token, once ramped", figures.ramped_cpu_us, " µs", ".1f")
     yield Figure("peak memory", figures.memory_mb, " MB", target=targets.get("memory"))
     yield Figure("trusted", generator["trusted"], target=YES)
     yield Figure("requests touched", 100 * generator["touched"] / requests["sent"], "%", ".2f")
@@ -50,11 +51,12 @@ def tls(load):
         request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
         request += " -addext subjectAltName=IP:127.0.0.1"
         subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
-        secure, summary = play(load, "--tls-cert", cert, "--tls-key", key, ca_file=cert)
-    clear, _ = play(load)
+        secure, summary = play(load, cert, key, kind=FastServer, ca_file=cert)
+    clear, _ = play(load, kind=FastServer)
     yield from rows(secure, summary)
     yield Figure("CPU a token without TLS", clear.cpu_us, " µs", ".1f")
     yield Figure("CPU with TLS over without", secure.cpu_us / clear.cpu_us, "", ".2f", at_most(1.5))
+    yield Figure("the same, once ramped", secure.ramped_cpu_us / clear.ramped_cpu_us, "", ".2f")
 
 
 def grpc(load):
@@ -94,7 +96,7 @@ CASES = {
     "1000": ("{:,} streams", 1000, partial(exact, cpu=at_most(20, " µs"), memory=at_most(150, " MB"))),
     "1500": ("{:,} streams, C server", 1500, partial(carried, kind=FastServer)),
     "2000": ("{:,} streams, C server", 2000, partial(carried, kind=FastServer)),
-    "tls": ("{:,} streams with TLS", 1000, tls),
+    "tls": ("{:,} streams with TLS, C server", 1000, tls),
     "grpc": ("{:,} streams of Triton gRPC", 500, grpc),
     "slow": ("{:,} streams of 2 tokens/s", 10_000, partial(carried, memory=at_most(600, " MB"))),
     "start": ("start-up", 1, start),

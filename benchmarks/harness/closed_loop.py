@@ -37,6 +37,8 @@ class Figures(NamedTuple):
     tpot_error_percent: float
     cpu_us: float
     """For each token, from the first request to the exit."""
+    ramped_cpu_us: float
+    """The same, from the end of the ramp to the last request: without connecting and reporting."""
     tokens_per_s: float
     """Once ramped."""
     delivered_percent: float
@@ -67,6 +69,7 @@ def judge(load, server, process, said):
         ttft_error_ms=said[0] - ttft,
         tpot_error_percent=100 * (said[1] / tpot - 1),
         cpu_us=1e6 * process.cpu_between(first) / sum(line.output_tokens for line in served),
+        ramped_cpu_us=1e6 * process.share_of_core(ramped, last) / delivered,
         tokens_per_s=delivered,
         delivered_percent=100 * delivered / load.pace.tokens_per_s(load.streams),
         memory_mb=process.peak_mb,

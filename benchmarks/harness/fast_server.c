@@ -1,6 +1,6 @@
 /* Streamed OpenAI chat with the simulator's events and log, for loads that the simulator cannot carry.
  *
- *     fast_server TTFT_MS TPOT_MS LOG
+ *     fast_server TTFT_MS TPOT_MS LOG [CERT KEY]
  *
  * It listens on a free port of the loopback, and reads only requests as llm-users writes them.
  */
@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <math.h>
 #include <netinet/tcp.h>
+#include <openssl/ssl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,6 +32,7 @@ static const double SHORTEST_SLEEP = 0.0002, LONGEST_SLEEP = 0.1;
 
 typedef struct {
     char *request;
+    SSL *tls;
     int filled, input_tokens, requested, sent;
     unsigned ended; /* Requests so far. A timer from an earlier one is void. */
     double received, arrived, first_write, last_write;
@@ -45,6 +47,7 @@ static Link links[MOST_FILES];
 static Queue first_tokens, later_tokens;
 static double ttft, tpot;
 static FILE *served;
+static SSL_CTX *certificate;
 static char token[512];
 static int token_size;
 static volatile sig_atomic_t stopping;
@@ -84,12 +87,14 @@ static void end_request(Link *link, const char *outcome) {
 static void hang_up(int fd) {
     end_request(&links[fd], "cancelled");
     links[fd].filled = 0;
+    SSL_free(links[fd].tls);
+    links[fd].tls = NULL;
     close(fd);
 }
 
 /* A whole reply fits in a socket's buffer, so a short write means that the client is gone. */
 static int put(int fd, const char *data, int size) {
-    if (send(fd, data, size, MSG_NOSIGNAL) == size) return 1;
+    if ((links[fd].tls ? SSL_write(links[fd].tls, data, size) : send(fd, data, size, 0)) == size) return 1;
     hang_up(fd);
     return 0;
 }
@@ -143,6 +148,13 @@ static void answer(int fd, const char *body) {
     if (put(fd, STREAM, strlen(STREAM))) push(&first_tokens, link->arrived + ttft, fd);
 }
 
+/* Replaces what was read with its plain text. Gives that one's size: 0 at the end, -1 if none is there yet. */
+static ssize_t decrypt(SSL *tls, struct iovec room, ssize_t size) {
+    BIO_write(SSL_get_rbio(tls), room.iov_base, size);
+    int plain = SSL_read(tls, room.iov_base, room.iov_len);
+    return plain > 0 ? plain : SSL_get_error(tls, plain) == SSL_ERROR_WANT_READ ? -1 : 0;
+}
+
 static void read_request(int fd) {
     Link *link = &links[fd];
     if (!link->request && !(link->request = malloc(REQUEST_BYTES + 1))) err(1, "malloc");
@@ -152,6 +164,7 @@ static void read_request(int fd) {
         .msg_iov = &room, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     ssize_t size = recvmsg(fd, &message, 0);
     if (size < 0 && errno == EAGAIN) return;
+    if (size > 0 && link->tls && (size = decrypt(link->tls, room, size)) < 0) return;
     if (size <= 0 || link->requested) {
         hang_up(fd);
         return;
@@ -172,6 +185,21 @@ static void watch(int poller, int fd) {
     if (epoll_ctl(poller, EPOLL_CTL_ADD, fd, &event)) err(1, "epoll_ctl");
 }
 
+static void welcome(int poller, int fd) {
+    watch(poller, fd);
+    if (!certificate) return;
+    links[fd].tls = SSL_new(certificate);
+    SSL_set_bio(links[fd].tls, BIO_new(BIO_s_mem()), BIO_new_socket(fd, BIO_NOCLOSE));
+    SSL_set_accept_state(links[fd].tls);
+}
+
+static void load_certificate(const char *cert, const char *key) {
+    certificate = SSL_CTX_new(TLS_server_method());
+    if (SSL_CTX_use_certificate_chain_file(certificate, cert) != 1 ||
+        SSL_CTX_use_PrivateKey_file(certificate, key, SSL_FILETYPE_PEM) != 1)
+        errx(1, "cannot use %s and %s", cert, key);
+}
+
 /* The sockets that it accepts inherit its options. */
 static int open_listener(void) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
@@ -182,7 +210,7 @@ static int open_listener(void) {
         bind(fd, (struct sockaddr *)&address, size) || listen(fd, SOMAXCONN) ||
         getsockname(fd, (struct sockaddr *)&address, &size))
         err(1, "cannot listen");
-    printf("http://127.0.0.1:%d\n", ntohs(address.sin_port));
+    printf("%s://127.0.0.1:%d\n", certificate ? "https" : "http", ntohs(address.sin_port));
     fflush(stdout);
     return fd;
 }
@@ -190,7 +218,8 @@ static int open_listener(void) {
 static void stop(int number) { stopping = number; }
 
 int main(int argc, char **argv) {
-    if (argc != 4) errx(2, "give TTFT_MS TPOT_MS LOG");
+    if (argc != 4 && argc != 6) errx(2, "give TTFT_MS TPOT_MS LOG [CERT KEY]");
+    if (argc == 6) load_certificate(argv[4], argv[5]);
     ttft = atof(argv[1]) / 1e3;
     tpot = atof(argv[2]) / 1e3;
     if (!(served = fopen(argv[3], "w"))) err(1, "%s", argv[3]);
@@ -200,6 +229,7 @@ int main(int argc, char **argv) {
     files.rlim_cur = files.rlim_max < MOST_FILES ? files.rlim_max : MOST_FILES;
     setrlimit(RLIMIT_NOFILE, &files);
     signal(SIGTERM, stop);
+    signal(SIGPIPE, SIG_IGN);
     int poller = epoll_create1(0), listener = open_listener();
     watch(poller, listener);
 
@@ -218,7 +248,7 @@ int main(int argc, char **argv) {
         for (int i = 0; i < ready; i++) {
             int fd = events[i].data.fd;
             if (fd != listener) read_request(fd);
-            else if ((fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) >= 0) watch(poller, fd);
+            else if ((fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) >= 0) welcome(poller, fd);
         }
     }
     for (int fd = 0; fd < MOST_FILES; fd++) end_request(&links[fd], "failed");

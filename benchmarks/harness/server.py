@@ -86,15 +86,15 @@ class Server:
 
 
 class FastServer(Server):
-    """fast_server.c, which speaks only streamed OpenAI chat and takes no flags."""
+    """fast_server.c, which speaks only streamed OpenAI chat. Its only flags are a certificate and its key."""
 
     def _command(self, pace):
         program, source = self.folder / "fast_server", Path(__file__).with_name("fast_server.c")
         try:
-            subprocess.run(["cc", "-O2", "-o", program, source, "-lm"], check=True)
+            subprocess.run(["cc", "-O2", "-o", program, source, "-lm", "-lssl", "-lcrypto"], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CannotMeasure(
-                f"Cannot compile {source.name}: {error}. It needs cc and glibc 2.35."
+                f"Cannot compile {source.name}: {error}. It needs cc, libssl-dev and glibc 2.35."
             ) from None
         return [program, pace.ttft_ms, pace.tpot_ms, self._log]
 
