@@ -61,6 +61,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     touched: bool = False
     late_ms: float = 0.0
     """The most that our own lateness may have moved the send, the first token or the last."""
+    idle_ms: float = 0.0
+    """For a user that sends back to back, the time lost to our own lateness since its last reply."""
     buffered: bool = False
     """Many events came all at once, as if something on the way had held them back."""
     retried: bool = False

@@ -26,8 +26,8 @@ EXPORTS = "LLMUser TGIUser OpenAIUser TritonHFUser TritonStreamUser Request Reco
 REQUEST_FIELDS = "prompt max_tokens messages scenario model params input_tokens turn abandon_after probe"
 RECORD_FIELDS = """status error message start elapsed send_lag_ms connect_ms ttft_ms tpot_ms e2e_ms
     input_tokens prompt_tokens output_tokens requested_tokens cached_tokens measured_tokens counted_by
-    finish_reason gaps worker scenario stage turn warmup touched late_ms buffered retried probe text
-    gaps_ms ms_per_output_token"""
+    finish_reason gaps worker scenario stage turn warmup touched late_ms idle_ms buffered retried probe
+    text gaps_ms ms_per_output_token"""
 FLAGS = {
     "demo": "--out",
     "init": "--url --api --set",

@@ -9,7 +9,7 @@ import numpy as np
 
 from llm_users.metrics.histogram import Floats, Ints, Mask, Samples
 from llm_users.metrics.slo import BOUNDS, Objectives
-from llm_users.record import TESTER_ERRORS, CountedBy, Record, unpack_gaps
+from llm_users.record import TESTER_ERRORS, TOUCHED_MS, CountedBy, Record, unpack_gaps
 from llm_users.run_info import RunInfo
 
 LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "ms_per_output_token")
@@ -30,6 +30,7 @@ TOTALS = (
     *STATUSES,
     *("tester_errors", "abandoned", "retried", "touched", "buffered", "judged", "good"),
     *("probes", "too_long", "shortened", "asked", "answered", "cacheable", "cached"),
+    *("idled", "idle_ms", "open_ms"),
     *BOUNDS,
     *COUNTED_BY,
 )
@@ -38,7 +39,7 @@ _WARMUP_TOTALS = 3
 
 _NUMBERS = attrgetter(
     *("start", "ttft_ms", "tpot_ms", "e2e_ms", "connect_ms", "send_lag_ms", "late_ms", "measured_tokens"),
-    *("input_tokens", "output_tokens", "requested_tokens", "cached_tokens"),
+    *("input_tokens", "output_tokens", "requested_tokens", "cached_tokens", "idle_ms"),
 )
 _FLAGS = attrgetter("warmup", "touched", "buffered", "retried", "probe")
 
@@ -52,7 +53,7 @@ class Batch:
         self.records = records
         numbers = np.array([_NUMBERS(record) for record in records], np.float64).T
         start, self.ttft, self.tpot, self.e2e, connect, lag, late, measured_tokens = numbers[:8]
-        self.input, self.output, requested, cached = numbers[8:]
+        self.input, self.output, requested, cached, idle = numbers[8:]
         warmup, touched, buffered, retried, probe = np.array([_FLAGS(r) for r in records], bool).T
         status = np.array([record.status for record in records])
         ok, failed, cut_off, dropped = (status == name for name in STATUSES)
@@ -103,6 +104,9 @@ class Batch:
             "answered": np.where(asked, self.output, 0),
             "cacheable": np.where(cacheable, self.input, 0),
             "cached": np.where(cacheable, cached, 0),
+            "idled": idle > TOUCHED_MS,
+            "idle_ms": np.where(idle > TOUCHED_MS, idle, 0),
+            "open_ms": np.fmax(self.e2e, 0),
             **dict(zip(BOUNDS, misses, strict=True)),
             **{name: self.timed & (counted_by == name) for name in COUNTED_BY},
         }

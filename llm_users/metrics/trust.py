@@ -12,6 +12,7 @@ from llm_users.run_info import RunInfo
 _FEWEST_TOUCHED = 20
 _MOST_TOUCHED = 0.1
 _MOST_SHIFT = 0.05
+_MOST_IDLE = 0.1
 _LONG_STALL = 4.0
 _COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
@@ -45,6 +46,14 @@ def stall_message(seconds: float) -> str:
     )
 
 
+def idle_message(share: float) -> str:
+    """Kernel times keep the latencies right however late we are, but not the number of open requests."""
+    return (
+        f"Users stood waiting for the tester for at least {share:.0%} of their time, so the load and the "
+        "throughput were lower than asked for."
+    )
+
+
 def trust(group: Group, run: RunInfo) -> Json:
     totals = group.totals
     touched, errors, sent = (
@@ -59,16 +68,22 @@ def trust(group: Group, run: RunInfo) -> Json:
     demand = sum(w.cpu_mean * (1.5 if w.cpu_mean > 0.9 else 1) for w in workers)
     needed = max(math.ceil(demand / _COMFORTABLE_CPU), 1)
 
+    idle = ratio(totals["idle_ms"], totals["idle_ms"] + totals["open_ms"])
+
     faults = []
     if touched >= _FEWEST_TOUCHED:
         moved = _moved_median(group.histograms)
         if moved or touched > _MOST_TOUCHED * sent:
-            needed = max(needed, processes + 1)
             faults.append(
                 f"The tester was more than {TOUCHED_MS:g} ms late for {touched:,} of "
-                f"{plural(sent, 'request')} ({percent(touched / sent)}){f', {moved}' if moved else ''}. "
-                + _advice(cpu_max, processes, needed)
+                f"{plural(sent, 'request')} ({percent(touched / sent)}){f', {moved}' if moved else ''}."
             )
+    if totals["idled"] >= _FEWEST_TOUCHED and idle and idle > _MOST_IDLE:
+        faults.append(idle_message(idle))
+        needed = max(needed, math.ceil(sum(w.cpu_mean for w in workers) / (1 - idle) / _COMFORTABLE_CPU))
+    if faults:
+        needed = max(needed, processes + 1)
+        faults.append(_advice(cpu_max, processes, needed))
     stalled = max((worker.stalled_s for worker in workers), default=0)
     if stalled >= _LONG_STALL and stalled > _MOST_TOUCHED * ((run.measured_to or run.start) - run.start):
         faults.append(stall_message(stalled))
@@ -84,6 +99,7 @@ def trust(group: Group, run: RunInfo) -> Json:
         "message": " ".join(faults) or None,
         "touched": touched,
         "touched_share": ratio(touched, sent),
+        "idle_share": idle,
         "tester_errors": errors,
         "send_lag_p99_ms": lag[0] if lag else None,
         "send_lag_max_ms": lag[1] if lag else None,

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from llm_users.errors import Exit
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.slo import Totals
-from llm_users.metrics.trust import stall_message
+from llm_users.metrics.trust import idle_message, stall_message
 from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.record import TOUCHED_MS
 
+_NOTABLE_IDLE = 0.02
 _FEW_REQUESTS = 100
 _SHORT_REPLIES = 0.8
 _BUFFERED = 0.05
@@ -77,6 +78,8 @@ def _about_the_run(summary: Json) -> Iterator[str]:
             f"{plural(requests['sent'], 'request')}: too few to distrust the run, "
             "but they may show in p99 and max."
         )
+    if generator["trusted"] and (generator["idle_share"] or 0) >= _NOTABLE_IDLE:
+        yield idle_message(generator["idle_share"])
     stalled = max((worker["stalled_s"] for worker in generator["workers"].values()), default=0)
     if generator["trusted"] and stalled >= 1:
         yield stall_message(stalled)

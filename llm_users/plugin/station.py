@@ -147,12 +147,14 @@ class Station:
         due: float | None,
         dealt: bool,
         aside: bool = False,
+        behind: float | None = None,
     ) -> Record | None:
         """Send now or at `due`, and wait for the record. None if the load has ended by then.
 
         The request has a greenlet of its own, so that it runs to its end even if its user is stopped.
         `dealt` says that it belongs to a job; this settles or refunds it, whatever happens. One that is
-        `aside` is not part of the load, and counts as warm-up.
+        `aside` is not part of the load, and counts as warm-up. A user that sends back to back says how
+        many seconds `behind` its last reply it was woken.
         """
         if due is not None and (wait := due - _ADMIT_AHEAD - self.now()) > 0:
             self.not_yet_due += 1
@@ -170,6 +172,9 @@ class Station:
 
         def keep(record: Record) -> Record | Exception:
             self._stamp(record, phase, warmup)
+            if behind is not None:
+                idle = 1000 * (behind + record.start - start) - (record.connect_ms or 0)
+                record.idle_ms = round(max(idle, 0.0), 3)
             self._records.append(record)
             self._settled += dealt
             if len(self._records) == _REPORT_BATCH:

@@ -40,6 +40,7 @@ class UserClient:
         self._new = self._closed_loop = True
         self._setting_up = False
         self._unclaimed: dict[_Due, bool] = {}
+        self._behind = self._back_to_back_until = 0.0
 
     def generate(
         self,
@@ -177,9 +178,16 @@ class UserClient:
 
     def _deliver(self, request: Request, due: float | None, dealt: bool) -> Record | None:
         station, user = self._station, self._user
-        record = station.send(
-            station.lines[type(user).__name__], request, user.context(), due, dealt, self._setting_up
-        )
+        line, context, began = station.lines[type(user).__name__], user.context(), station.now()
+        behind = self._behind if began < self._back_to_back_until else None
+        self._back_to_back_until = 0.0
+        record = station.send(line, request, context, due, dealt, self._setting_up, behind)
+        # Only after a success: no tester keeps up with a server that refuses everything at once.
+        if record and record.status == "ok" and self._closed_loop:
+            now = station.now()
+            self._behind = now - record.start - (record.e2e_ms or 0) / 1000
+            # A user that pauses for longer than a request takes is held back by that, not by us.
+            self._back_to_back_until = now + (now - began)
         if record and record.error in _NO_CONNECTION and due is None:
             gevent.sleep(_BACK_OFF)
         return record

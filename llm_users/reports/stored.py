@@ -71,6 +71,7 @@ def _checked(record: Record) -> Record:
     amounts = (
         *(record.start, record.ttft_ms, record.tpot_ms, record.e2e_ms, record.turn, record.stage),
         *(record.input_tokens, record.output_tokens, record.requested_tokens, record.measured_tokens),
+        record.idle_ms,
     )
     for amount in amounts:
         if amount is not None and not 0 <= amount < _LARGEST:

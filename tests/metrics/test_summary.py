@@ -232,6 +232,22 @@ def test_a_few_touched_requests_that_could_move_a_median(ttft, late, trusted):
     assert summarise(records)["generator"]["trusted"] is trusted
 
 
+@pytest.mark.parametrize(
+    ("idle", "e2e", "sent", "trusted", "warning"),
+    [
+        (11, 89, 20, False, False),
+        (9, 91, 20, True, True),
+        (50, 50, 19, True, True),
+        (10, 990, 20, True, False),
+        (4.9, 5, 200, True, False),
+    ],
+)
+def test_users_that_stand_waiting_for_the_tester(idle, e2e, sent, trusted, warning):
+    summary = summarise([record(ttft_ms=e2e, output_tokens=1, idle_ms=idle)] * sent)
+    assert summary["generator"]["trusted"] is trusted
+    assert bool(warned(summary, "Users stood waiting")) is warning
+
+
 def test_an_untrusted_run_says_how_many_processes_it_needs_and_wins_over_a_miss():
     busy = {name: WorkerInfo(cpu_mean=0.99, cpu_max=1) for name in "ab"}
     summary = summarise([record(touched=True, late_ms=50)] * 30 + [failure()], workers=busy)

@@ -276,6 +276,35 @@ def test_a_process_that_is_frozen_again_and_again_is_not_trusted(runs, simulator
     assert run.summary["requests"]["ok"] == len(sim.log())
 
 
+BUSY_TESTER = """
+from time import process_time
+from locust import constant
+from llm_users import LLMUser, events
+
+@events.record.add_listener
+def burn(record):
+    end = process_time() + 0.01
+    while process_time() < end:
+        pass
+
+class Model(LLMUser):
+    wait_time = constant({wait})
+"""
+
+
+@pytest.mark.parametrize("wait", [0, 3])
+def test_a_tester_that_cannot_keep_its_users_busy_is_not_trusted(runs, simulator, wait):
+    """Kernel times keep each latency right, so no request need be touched. Users that pause lose little."""
+    sim = simulator("--ttft-ms", 30, "--tpot-ms", 1)
+    config = runs.config(sim.url, target={"stream": False}, load={"users": 25, "requests": 60, "ramp": 0})
+    run = runs.locust(config, locustfile=runs.write("busy.py", BUSY_TESTER.format(wait=wait)))
+    generator = run.wait(*(DONE if wait else [3])).summary["generator"]
+    if wait:
+        assert generator["idle_share"] == 0
+    else:
+        assert "Users stood waiting for the tester" in generator["message"]
+
+
 def test_a_server_that_restarts_fails_requests_and_the_run_goes_on(runs, simulator):
     sim = simulator(*QUICK)
     run = runs.run(runs.config(sim.url, load={"users": 3, "duration": 100, "ramp": 0}))
