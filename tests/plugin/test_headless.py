@@ -296,7 +296,8 @@ class Model(LLMUser):
 def test_a_tester_that_cannot_keep_its_users_busy_is_not_trusted(runs, simulator, wait):
     """Kernel times keep each latency right, so no request need be touched. Users that pause lose little."""
     sim = simulator("--ttft-ms", 30, "--tpot-ms", 1)
-    config = runs.config(sim.url, target={"stream": False}, load={"users": 25, "requests": 60, "ramp": 0})
+    load = {"users": 25, "requests": 50 if wait else 200, "ramp": 0}
+    config = runs.config(sim.url, target={"stream": False}, load=load)
     run = runs.locust(config, locustfile=runs.write("busy.py", BUSY_TESTER.format(wait=wait)))
     generator = run.wait(*(DONE if wait else [3])).summary["generator"]
     if wait:
