@@ -67,7 +67,6 @@ def trust(group: Group, run: RunInfo) -> Json:
     # A full core hides how much more work there was, so the demand is taken to be half as much again.
     demand = sum(w.cpu_mean * (1.5 if w.cpu_mean > 0.9 else 1) for w in workers)
     needed = max(math.ceil(demand / _COMFORTABLE_CPU), 1)
-
     idle = ratio(totals["idle_ms"], totals["idle_ms"] + totals["open_ms"])
 
     faults = []
@@ -80,7 +79,8 @@ def trust(group: Group, run: RunInfo) -> Json:
             )
     if totals["idled"] >= _FEWEST_TOUCHED and idle and idle > _MOST_IDLE:
         faults.append(idle_message(idle))
-        needed = max(needed, math.ceil(sum(w.cpu_mean for w in workers) / (1 - idle) / _COMFORTABLE_CPU))
+        carried = max(1 - idle, 0.01)
+        needed = max(needed, math.ceil(sum(w.cpu_mean for w in workers) / carried / _COMFORTABLE_CPU))
     if faults:
         needed = max(needed, processes + 1)
         faults.append(_advice(cpu_max, processes, needed))

@@ -236,6 +236,7 @@ def test_a_few_touched_requests_that_could_move_a_median(ttft, late, trusted):
     ("idle", "e2e", "sent", "trusted", "warning"),
     [
         (11, 89, 20, False, False),
+        (11, 0, 20, False, False),
         (9, 91, 20, True, True),
         (50, 50, 19, True, True),
         (10, 990, 20, True, False),
