@@ -205,6 +205,10 @@ class Wire:
 
     def _read_frame(self, kind: int, flags: int, frame: bytes) -> None:
         self._greeted = True
+        if kind > _CONTINUATION:  # An extension's frame is to be ignored, but h2 fails on some, as on ORIGIN.
+            if self._in_header_block:
+                raise Failure(failures.BAD_REPLY, "Broken HTTP/2: another frame interrupts the headers")
+            return
         if kind == _GOAWAY and len(frame) >= 17 and not self._in_header_block:
             # h2 would refuse every frame after this one, though the calls that the server has begun go on.
             last_stream, code = struct.unpack_from(">II", frame, 9)

@@ -137,6 +137,13 @@ def test_a_broken_reply_is_named(frames, name):
     assert read([GREETING, *frames], limit=100)[1] == name
 
 
+def test_the_frames_of_extensions_are_ignored_except_amid_headers():
+    for kind in range(10, 256):
+        extra = bytes([0, 0, 0, kind, 0, 0, 0, 0, 0])
+        assert read([GREETING, extra, HEAD, extra, data(framed(b"a")), TRAILERS]) == ([b"a", "end"], None)
+        assert read([GREETING, headers(HEADERS), extra])[1] == "bad_reply"
+
+
 def test_another_protocol_is_seen_at_once():
     assert read([b"HTTP/1.1 400 Bad Request\r\n"])[1] == "bad_reply"
 
