@@ -27,10 +27,10 @@ def timeline_chart(timeline: Timeline) -> Json:
         rows = table[: slices.used].astype(np.float64)
         return rows if step == slices.width else np.add.reduceat(rows, firsts)
 
-    def spread(counts: NDArray[np.uint32]) -> Json | None:
-        if not len(used := np.flatnonzero(counts.any(axis=0))):
+    def spread(counts: NDArray[np.uint32], first: int) -> Json | None:
+        if not counts.any():
             return None
-        rows, first = joined(counts[:, used[0] : used[-1] + 1]), int(used[0])
+        rows = joined(counts)
         return {key: listed(quantile(rows, PERCENTILES[key], first=first)) for key in ("p50", "p90", "p99")}
 
     totals = dict(zip(OUTCOMES, joined(timeline.totals).T, strict=True))
@@ -47,7 +47,7 @@ def timeline_chart(timeline: Timeline) -> Json:
         "touched": listed(totals["touched"]),
         "attainment": listed(totals["good"] / np.where(totals["judged"], totals["judged"], np.nan)),
         "errors": {name: listed(joined(counts)) for name, counts in sorted(timeline.errors.items())},
-        **{name: spread(timeline.counts[:, index]) for index, name in enumerate(LATENCIES)},
+        **{name: spread(*timeline.counts.of(index, slice(None))) for index, name in enumerate(LATENCIES)},
     }
 
 

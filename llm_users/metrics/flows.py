@@ -73,7 +73,7 @@ class Flows:
         ]
         series = self._over_time[name]
         rows = series.slices.between(begin, end)
-        found = latency_intervals(stats, series.counts[rows], series.sums[rows]) if stats else {}
+        found = latency_intervals(stats, *series.counts.of(0, rows), series.sums[rows]) if stats else {}
         figures: Json = {
             "sent": ok + failed + len(cut_off),
             "ok": ok,

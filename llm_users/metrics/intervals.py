@@ -67,12 +67,11 @@ def _around(value: float, stderr: float, blocks: int) -> Json:
     return _entry(value / factor, value * factor, stderr, blocks)
 
 
-def latency_intervals(stats: Json, counts: NDArray[Any], sums: Floats) -> Json:
-    used = np.flatnonzero(counts.any(axis=0))
-    if not len(used) or not stats["mean"] or stats["count"] < _FEWEST_REQUESTS:
+def latency_intervals(stats: Json, counts: NDArray[Any], first: int, sums: Floats) -> Json:
+    if not counts.any() or not stats["mean"] or stats["count"] < _FEWEST_REQUESTS:
         return {}
     weights = counts.sum(axis=1, dtype=np.float64)
-    blocks = _blocks(counts[:, used[0] : used[-1] + 1], weights)
+    blocks = _blocks(counts, weights)
     count = len(blocks)
     if count < _FEWEST_BLOCKS:
         return {}
@@ -83,7 +82,7 @@ def latency_intervals(stats: Json, counts: NDArray[Any], sums: Floats) -> Json:
     resampled = np.einsum("rb,bk->rk", draws.astype(np.float64), blocks)
     for key, needed in _NEEDED.items():
         if stats["count"] >= needed and stats[key] > 0:
-            logs = np.log(quantile(resampled, PERCENTILES[key], first=int(used[0]), smooth=True))
+            logs = np.log(quantile(resampled, PERCENTILES[key], first=first, smooth=True))
             # A tail is never surer than the percentile below it, though few samples can make it look so.
             spread = max(
                 spread, math.hypot(logs.std() * widening * math.sqrt(count / (count - 1)), _RESOLUTION)
@@ -123,6 +122,6 @@ def intervals(figures: Json, timeline: Timeline, hung: CutOffs, begin: float, en
             found[name] = _around(value, _stderr_of_ratio(*blocks.T), len(blocks))
     for index, name in enumerate(LATENCIES):
         if stats := figures["metrics"][name]:
-            entries = latency_intervals(stats, timeline.counts[rows, index], timeline.sums[rows, index])
+            entries = latency_intervals(stats, *timeline.counts.of(index, rows), timeline.sums[rows, index])
             found |= {f"{name}.{key}": entry for key, entry in entries.items()}
     return found

@@ -24,9 +24,39 @@ from llm_users.metrics.histogram import (
 
 _MERGED = 2
 """Buckets are twice as wide here. Their middle is still within 1% of whatever is in them."""
+_SPARE_COLUMNS = 64
 OUTCOMES = (*STATUSES, "warmup", "hung", "tester_errors", "touched", "judged", "good")
 """The totals that are kept for each slice of time."""
 _OUTCOMES = [TOTALS.index(name) for name in OUTCOMES]
+
+
+class Counts:
+    """Bucket counts of several latencies, with a row for each stretch of time.
+
+    A run uses few of the buckets, so each gets its column when it is first needed. Column 0 stays empty.
+    """
+
+    def __init__(self, rows: int, latencies: int) -> None:
+        self.table: NDArray[Any] = np.zeros((rows, 1), np.uint32)
+        self._columns = np.zeros((latencies, BUCKETS // _MERGED), np.int16)
+        self._used = 1
+
+    def add(self, rows: Ints, cells: Ints) -> None:
+        """`cells` as in `Samples`."""
+        cells, columns = cells // _MERGED, self._columns.reshape(-1)
+        if not (found := columns[cells]).all():
+            new = np.flatnonzero(np.bincount(cells[found == 0]))
+            columns[new] = np.arange(self._used, self._used + len(new))
+            self._used += len(new)
+            if (lacking := self._used - self.table.shape[1]) > 0:
+                self.table = np.pad(self.table, ((0, 0), (0, lacking + _SPARE_COLUMNS)))
+            found = columns[cells]
+        np.add.at(self.table.reshape(-1), rows * self.table.shape[1] + found, np.uint32(1))
+
+    def of(self, latency: int, rows: slice | Ints) -> tuple[NDArray[np.uint32], int]:
+        """The counts from its lowest bucket to its highest, and which the lowest is."""
+        used = np.flatnonzero(self._columns[latency]).tolist() or [0]
+        return self.table[rows][:, self._columns[latency, used[0] : used[-1] + 1]], used[0]
 
 
 class Slices:
@@ -37,16 +67,20 @@ class Slices:
         self.width = 1 / 64
         self.used = 0
         self._tables: list[NDArray[Any]] = []
+        self._counts: list[Counts] = []
 
-    def table(self, *shape: int, dtype: type = np.float64) -> NDArray[Any]:
-        # Written at once, so that a long run holds no more memory than a short one.
-        self._tables.append(np.full((self.count, *shape), 0, dtype))
+    def table(self, *shape: int) -> Floats:
+        self._tables.append(np.zeros((self.count, *shape)))
         return self._tables[-1]
+
+    def counts(self, latencies: int) -> Counts:
+        self._counts.append(Counts(self.count, latencies))
+        return self._counts[-1]
 
     def reach(self, time: float) -> None:
         while time >= self.count * self.width:
             half = (self.used + 1) // 2
-            for table in self._tables:
+            for table in self._tables + [counts.table for counts in self._counts]:
                 table[:half] = table[0 : 2 * half : 2] + table[1 : 2 * half : 2]
                 table[half : self.used] = 0
             self.width *= 2
@@ -61,15 +95,15 @@ class Slices:
         return rows
 
 
-def _add_latencies(batch: Batch, counts: NDArray[np.uint32], sums: Floats, rows: Ints, which: Mask) -> None:
+def _add_latencies(batch: Batch, counts: Counts, sums: Floats, rows: Ints, which: Mask) -> None:
     samples = batch.samples
     keep = np.flatnonzero((samples.series < len(LATENCIES)) & which[batch.owners])
     rows = rows[batch.owners[keep]]
-    np.add.at(counts.reshape(-1), rows * counts[0].size + samples.cells[keep] // _MERGED, np.uint32(1))
+    counts.add(rows, samples.cells[keep])
     np.add.at(sums.reshape(-1), rows * len(LATENCIES) + samples.series[keep], samples.values[keep])
 
 
-def quantile(counts: NDArray[Any], share: float, *, first: int = 0, smooth: bool = False) -> Floats:
+def quantile(counts: NDArray[Any], share: float | Floats, *, first: int, smooth: bool = False) -> Floats:
     """The quantile of each row of bucket counts, which begin at bucket `first`; NaN for an empty row.
 
     `smooth` places it within its bucket by rank, for when small differences matter more than the value.
@@ -87,7 +121,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.slices = slices = Slices(256)
-        self.counts = slices.table(len(LATENCIES), BUCKETS // _MERGED, dtype=np.uint32)
+        self.counts = slices.counts(len(LATENCIES))
         self.sums = slices.table(len(LATENCIES))
         self.totals = slices.table(len(_OUTCOMES))
         self.tokens_in, self.tokens_out, self.completed = slices.table(), slices.table(), slices.table()
@@ -120,12 +154,12 @@ class Series:
 
     def __init__(self) -> None:
         self.slices = Slices(64)
-        self.counts, self.sums = self.slices.table(BUCKETS // _MERGED, dtype=np.uint32), self.slices.table()
+        self.counts, self.sums = self.slices.counts(1), self.slices.table()
 
     def add(self, starts: Floats, values: Floats) -> None:
         self.slices.reach(starts.max(initial=0))
         rows = self.slices.rows(starts)
-        np.add.at(self.counts, (rows, buckets_of(values) // _MERGED), np.uint32(1))
+        self.counts.add(rows, buckets_of(values))
         np.add.at(self.sums, rows, values)
 
 
@@ -137,7 +171,7 @@ class Recent:
 
     def __init__(self) -> None:
         self._second = np.full(self._SECONDS, -1)
-        self._counts = np.full((self._SECONDS, len(LATENCIES), BUCKETS // _MERGED), 0, np.uint32)
+        self._counts = Counts(self._SECONDS, len(LATENCIES))
         self._sums = np.zeros((self._SECONDS, len(LATENCIES)))
         self._totals = np.zeros((self._SECONDS, len(self._NAMES)))
         self._errors: list[Counter[str]] = [Counter() for _ in range(self._SECONDS)]
@@ -148,7 +182,7 @@ class Recent:
         for second in sorted(set(seconds[seconds > self._second[rows]].tolist())):
             row = second % self._SECONDS
             self._second[row] = second
-            self._counts[row] = self._sums[row] = self._totals[row] = 0
+            self._counts.table[row] = self._sums[row] = self._totals[row] = 0
             self._errors[row].clear()
         fresh = seconds == self._second[rows]
         _add_latencies(batch, self._counts, self._sums, rows, fresh)
@@ -166,8 +200,6 @@ class Recent:
         rows = np.flatnonzero(self._second >= since)
         span = max(now - since, 0)
         totals = dict(zip(self._NAMES, self._totals[rows].sum(axis=0).tolist(), strict=True))
-        counts, sums = self._counts[rows].sum(axis=0), self._sums[rows].sum(axis=0)
-        quantiles = {key: quantile(counts, share) for key, share in PERCENTILES.items()}
         figures: Json = {
             "seconds": round(span, 3),
             **{name: int(totals[name]) for name in ("ok", "failed", "cut_off", "dropped", "touched")},
@@ -184,7 +216,14 @@ class Recent:
             "errors": dict(sum((self._errors[row] for row in rows), Counter[str]())),
         }
         for index, name in enumerate(LATENCIES):
-            count = int(counts[index].sum())
-            spread = {key: round(float(values[index]), 3) for key, values in quantiles.items()}
-            figures[name] = {"count": count, "mean": ratio(sums[index], count), **spread} if count else None
+            figures[name] = self._latency(index, rows)
         return figures
+
+    def _latency(self, index: int, rows: Ints) -> Json | None:
+        counts, first = self._counts.of(index, rows)
+        if not (count := int(counts.sum())):
+            return None
+        alike = np.tile(counts.sum(axis=0), (len(PERCENTILES), 1))
+        values = quantile(alike, np.array(list(PERCENTILES.values())), first=first).tolist()
+        spread = {key: round(value, 3) for key, value in zip(PERCENTILES, values, strict=True)}
+        return {"count": count, "mean": ratio(self._sums[rows, index].sum(), count), **spread}
