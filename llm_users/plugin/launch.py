@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llm_users.plugin import lean_start  # noqa: F401  # isort: skip  (it imports Locust, so it goes first)
+
 import locust.main
 from locust.exception import RPCError
 

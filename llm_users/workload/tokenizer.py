@@ -44,7 +44,6 @@ class Tokenizer:
         self.template = template
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._definition = definition
         self._packed: bytes | None = None
         self._backend = None if definition is None else open_backend(definition)
         self.special_tokens = 0
@@ -85,7 +84,8 @@ class Tokenizer:
 
     def pack(self) -> bytes:
         if self._packed is None:
-            parts = _Packed(self.name, self._definition, self.template, self.lexicon)
+            definition = None if self._backend is None else self._backend.to_str().encode()
+            parts = _Packed(self.name, definition, self.template, self.lexicon)
             self._packed = zlib.compress(msgspec.msgpack.encode(parts), 1)
         return self._packed
 
