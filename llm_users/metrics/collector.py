@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,8 +25,8 @@ from llm_users.record import Flow, Record
 from llm_users.run_info import RunInfo
 
 MOST_TURNS = 32
-_CHUNK = 256
-"""Records taken at a time: enough to spread numpy's overhead, few enough to stay in the CPU's cache."""
+_CHUNK, _CHUNK_GAP_BYTES = 256, 40_000
+"""The most that is taken at a time: enough to spread numpy's overhead, yet no step takes over 2 ms."""
 
 
 class Collector:
@@ -57,8 +58,10 @@ class Collector:
 
     def add(self, records: Sequence[Record], pause: Callable[[], object] = lambda: None) -> None:
         """`pause` is called about once a millisecond, for an event loop to run. It must not add records."""
-        for first in range(0, len(records), _CHUNK):
-            batch = Batch(records[first : first + _CHUNK], self.run, self._objectives, self._probing, pause)
+        gap_bytes = sum([len(record.gaps) for record in records])
+        chunks = math.ceil(max(len(records) / _CHUNK, gap_bytes / _CHUNK_GAP_BYTES))
+        for first, last in pairwise(np.linspace(0, len(records), min(chunks, len(records)) + 1, dtype=int)):
+            batch = Batch(records[first:last], self.run, self._objectives, self._probing, pause)
             pause()
             self._add(batch, pause)
 

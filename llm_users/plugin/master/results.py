@@ -5,6 +5,7 @@ from typing import Any
 
 import gevent
 import msgspec
+from gevent.event import Event
 from gevent.lock import Semaphore
 
 from llm_users import __version__
@@ -21,7 +22,7 @@ from llm_users.reports.folder import ResultsFolder
 from llm_users.reports.server_metrics import cached_share
 from llm_users.run_info import RunInfo
 
-_TALLY_EVERY = 0.5
+_BATCH = 700
 _LONG_RUN = 10_000
 
 
@@ -39,12 +40,13 @@ class Results:
             command=settings.repeat_command(),
             allow_untrusted=settings.allow_untrusted,
         )
-        self.tally = Tally(prepared.config, self.info)
+        self._tally = Tally(prepared.config, self.info)
         self.server_samples: list[dict[str, Any]] = []
         self._untallied: list[Record] = []
         self._flows: list[Flow] = []
         self._prefixes = PrefixTree()
         self._tallying, self._finished = Semaphore(), False
+        self._batch_is_full = Event()
         # In a single process, the loop must also read tokens.
         self._pause = yield_to_loop if LOCAL in workers.all else gevent.sleep
 
@@ -60,25 +62,26 @@ class Results:
             self.folder.add_flows(batch.flows)
         self._untallied += batch.records
         self._flows += batch.flows
+        if len(self._untallied) + len(self._flows) >= _BATCH:
+            self._batch_is_full.set()
 
     def add_sample(self, sample: dict[str, Any]) -> None:
         self.server_samples.append(sample)
         self.folder.append_server(sample)
 
-    def flush(self) -> None:
-        """Bring the tally up to date. It works in batches, which cost little more than one record."""
+    def tally(self) -> Tally:
+        """Brought up to date, while other greenlets run."""
         with self._tallying:
             records, flows, self._untallied, self._flows = self._untallied, self._flows, [], []
-            if records:
-                self.tally.add(records, self._pause)
-            if flows:
-                self.tally.add_flows(flows)
+            self._tally.add(records, self._pause)
+            self._tally.add_flows(flows)
+        return self._tally
 
     def keep_tallying(self) -> None:
-        """Until the results are finished."""
-        while not self._finished:
-            self.flush()
-            gevent.sleep(_TALLY_EVERY)
+        """Until the results are finished. A batch costs little more than one record, so it waits for one."""
+        while self._batch_is_full.wait() and not self._finished:
+            self._batch_is_full.clear()
+            self.tally()
 
     def save(self, warnings: list[str]) -> None:
         info, schedule = self.info, self._schedule
@@ -95,9 +98,10 @@ class Results:
     def finish(self, search: dict[str, Any] | None) -> dict[str, Any]:
         """Write the reports, and give the summary."""
         self._finished = True
-        self.flush()
+        self._batch_is_full.set()
+        tally = self.tally()
         self.info.server_cached_share = cached_share(self.server_samples, self.info.measured_from)
         return_memory()
-        write = partial(self.folder.finish, self.tally, search)
+        write = partial(self.folder.finish, tally, search)
         # The findings read every record again, and workers and pages must be answered meanwhile.
-        return off_loop(write) if self.tally.counts["sent"] > _LONG_RUN else write()
+        return off_loop(write) if tally.counts["sent"] > _LONG_RUN else write()

@@ -12,6 +12,7 @@ from gevent.event import Event
 from gevent.pool import Group
 
 from llm_users.errors import InputError
+from llm_users.metrics import Tally
 from llm_users.metrics.search import Search
 from llm_users.plugin import messages
 from llm_users.plugin.master.dealer import Dealer
@@ -79,6 +80,10 @@ class Run:
         if warning not in self._warnings:
             self._warnings.append(warning)
             logger.warning("%s", warning)
+
+    @property
+    def tally(self) -> Tally:
+        return self.results.tally()
 
     @property
     def in_flight(self) -> int:
@@ -161,7 +166,7 @@ class Run:
     def begin(self, settings: Settings) -> None:
         """Once the schedule is drawn up."""
         self.results = results = Results(self._prepared, settings, self.schedule, self.workers)
-        self.folder, self.tally, self.info = results.folder, results.tally, results.info
+        self.folder, self.info = results.folder, results.info
         self.server_samples = results.server_samples
         self.running = True
         self.workers.share_budget(self.now())
@@ -196,7 +201,6 @@ class Run:
                 self.workers.tell_all(messages.Drain(self.drain_ends, self._drains))
             gevent.sleep(_POLL)
             self.look_for_workers()
-        self.results.flush()
 
     @property
     def awaited(self) -> list[WorkerState]:
