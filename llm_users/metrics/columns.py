@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 
 import numpy as np
@@ -19,17 +20,38 @@ _FIELDS = (
     *("items", "audio_s", "canary"),
     *("warmup", "touched", "buffered", "held_for_ack", "retried", "probe", "no_text"),
 )
-_read = attrgetter(*_FIELDS)
 
 
-def _table_of(records: Sequence[Record]) -> Floats:
+def table_of(records: Sequence[Record], fields: Sequence[str]) -> Floats:
     """A row for each field. Most hold one value throughout, which is far quicker to see than to convert."""
-    table = np.empty((len(_FIELDS), len(records)))
-    for index, values in enumerate(zip(*map(_read, records), strict=True)):
+    table = np.empty((len(fields), len(records)))
+    for index, values in enumerate(zip(*map(attrgetter(*fields), records), strict=True)):
         table[index] = (
             values[0] if values[0] is values[-1] and values.count(values[0]) == len(values) else values
         )
     return table
+
+
+def gaps_of(records: Sequence[Record]) -> tuple[Floats, Ints]:
+    """All their gaps in a row, and how many each has."""
+    packed = [record.gaps for record in records]
+    gaps, counts = unpack_gaps(b"".join(packed)), np.fromiter(map(len, packed), np.intp, len(packed)) // 2
+    if counts.sum() != len(gaps):  # A long gap takes more than one word.
+        for index, each in enumerate(packed):
+            if b"\xff\xff" in each:
+                counts[index] = len(unpack_gaps(each))
+    return gaps, counts
+
+
+def late_gaps_of(records: Sequence[Record], counts: Ints) -> Mask:
+    """Which of `gaps_of` a pause of ours explains."""
+    late, marks = np.zeros(counts.sum(), bool), [record.late_gaps for record in records]
+    if any(marks):
+        places = np.fromiter(chain.from_iterable(marks), np.intp)
+        owners = np.repeat(np.arange(len(marks)), list(map(len, marks)))
+        firsts = np.cumsum(counts) - counts
+        late[(firsts[owners] + places)[(places >= 0) & (places < counts[owners])]] = True
+    return late
 
 
 class Columns:
@@ -40,7 +62,7 @@ class Columns:
 
     def __init__(self, records: Sequence[Record], began: float) -> None:
         self.records = records
-        table = _table_of(records)
+        table = table_of(records, _FIELDS)
         start, self.ttft, self.tpot, self.e2e, self.answer, self.connect, silent = table[:7]
         self.lag, late, late_first, late_last, self.idle = table[7:12]
         self.input, self.prompt, self.cached, self.ideal, self.prefix_age = table[12:17]
@@ -66,23 +88,20 @@ class Columns:
         self.late_first: Floats = np.where(unplaced, late, late_first)
         self.late_last: Floats = np.where(unplaced, late, late_last)
 
-        self.gaps = unpack_gaps(b"".join([record.gaps for record in records]))
-        counts = np.array([len(record.gaps) // 2 for record in records], np.intp)
-        if counts.sum() != len(self.gaps):  # A long gap takes more than one word.
-            counts = np.array([len(record.gaps_ms) for record in records], np.intp)
+        self.gaps, counts = gaps_of(records)
         self.gap_counts: Ints = counts
         self.gap_owners: Ints = np.repeat(np.arange(len(records)), counts)
-        self._first_gaps = np.cumsum(counts) - counts
+        firsts = np.cumsum(counts) - counts
 
         self.streamed: Mask = self.ttft >= 0
         self.start: Floats = start - began
         self.end: Floats = self.start + np.fmax(self.e2e, 0) / 1000
         self.first: Floats = np.where(self.streamed, self.start + self.ttft / 1000, self.end)
         passed = np.concatenate(([0.0], np.cumsum(self.gaps))) / 1000
-        offsets = self.first - passed[self._first_gaps]
+        offsets = self.first - passed[firsts]
         self.later: Floats = passed[1:] + np.repeat(offsets, counts)
         """When each gap ended."""
-        self.last: Floats = offsets + passed[self._first_gaps + counts]
+        self.last: Floats = offsets + passed[firsts + counts]
         heard = np.where(self.streamed, self.last, self.start + self.lag / 1000)
         self.silent: Floats = np.where(silent >= 0, silent, np.fmax(self.end - heard, 0) * 1000)
         """How long the server had sent nothing when the request ended."""
@@ -95,14 +114,7 @@ class Columns:
     @cached_property
     def own_gaps(self) -> Mask:
         """Which of `gaps` are the server's own, and not explained by a pause of ours."""
-        own = np.ones(len(self.gaps), bool)
-        for index, record in enumerate(self.records):
-            if record.late_gaps:
-                places = np.array(record.late_gaps)
-                own[self._first_gaps[index] + places[(places >= 0) & (places < self.gap_counts[index])]] = (
-                    False
-                )
-        return own
+        return ~late_gaps_of(self.records, self.gap_counts)
 
     def longest_gaps(self, which: Mask | slice) -> Floats:
         longest = np.full(len(self.records), -1.0)

@@ -23,6 +23,7 @@ SEARCH = "search.json"
 REPORT = "report.html"
 DATA = (SUMMARY, SEARCH, REQUESTS, FLOWS, TEXTS, SERVER, RUN, CONFIG)
 
+_BLOCK = 1 << 16
 _LONGEST_LINE = 64 * MIB
 _NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
 
@@ -34,8 +35,9 @@ def read_lines(path: Path) -> Iterator[bytes]:
             if file.peek(2).startswith(_NOT_UTF8):
                 yield from map(str.encode, TextFile(path).lines())
                 return
-            while line := file.readline(_LONGEST_LINE):
-                yield from line.removeprefix(codecs.BOM_UTF8).splitlines()
+            while lines := file.read(_BLOCK) + file.readline(_LONGEST_LINE):
+                for line in lines.splitlines():
+                    yield line.removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

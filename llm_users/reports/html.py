@@ -1,13 +1,17 @@
 """The pages: one file each, with the styles and scripts inside."""
 
 import shlex
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
+from jinja2 import __version__ as JINJA
+from jinja2.bccache import Bucket
 from markupsafe import Markup
 
 from llm_users import __version__
@@ -31,6 +35,14 @@ from llm_users.text import printable
 ASSETS = Path(__file__).with_name("assets")
 
 
+class _CompiledTemplates(FileSystemBytecodeCache):
+    """Compiling takes 0.1 s, so Jinja keeps the result in its private temporary folder, where it can."""
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError):
+            super().dump_bytecode(bucket)
+
+
 @cache
 def templates() -> Environment:
     """Everything that a template prints is escaped, so text from a server or a user stays text."""
@@ -43,6 +55,10 @@ def templates() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    with suppress(OSError, RuntimeError):
+        # Jinja notices a change to a template, but none to itself or to the settings above.
+        edition = zlib.crc32(Path(__file__).read_bytes())
+        environment.bytecode_cache = _CompiledTemplates(pattern=f"llm-users-{edition:x}-{JINJA}-%s")
     environment.globals.update(
         asset=cache(lambda name: Markup((ASSETS / name).read_text(encoding="utf-8"))), version=__version__
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llm_users.metrics.findings.finding import quantile
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.wording import number, percent
 from llm_users.reports.groups import LATENCIES as LATENCIES
@@ -203,7 +204,7 @@ def server_timelines(samples: Sequence[Json], start: float, axis: TimeAxis) -> l
     if not servers:
         return []
     times = np.array([sample["time"] - start for sample in max(servers.values(), key=len)])
-    step = max(float(np.median(np.diff(times))) if len(times) > 1 else 1, axis.end / _SERVER_POINTS)
+    step = max(quantile(np.diff(times)) if len(times) > 1 else 1, axis.end / _SERVER_POINTS)
     x = np.arange(times[0] % step, axis.end, step)
 
     def means(own: list[Json], name: str) -> Values:

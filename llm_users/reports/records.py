@@ -1,7 +1,8 @@
 """Records as lines of JSON."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +16,8 @@ from llm_users.text import one_line
 
 T = TypeVar("T")
 
-_BATCH = 1024
+_BATCH = 256
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _LARGEST = 1e11
 
 _FIELDS = msgspec.structs.fields(Record)[: Record.__struct_fields__.index("text")]
@@ -47,24 +49,24 @@ def decode_records(lines: bytes) -> list[Record]:
     return _decoder.decode_lines(lines)
 
 
-def _check(amounts: Sequence[float | None]) -> None:
-    for amount in amounts:
-        if amount is not None and not 0 <= amount < _LARGEST:
+def _check(amounts: Iterable[float | None]) -> None:
+    for amount in filter(None, amounts):
+        if not 0 < amount < _LARGEST:
             raise msgspec.ValidationError(f"{amount} is no possible time or count")
 
 
-def _record(line: bytes) -> Record:
-    record = _decoder.decode(line)
-    _check(_amounts(record))
-    if len(record.gaps) % 2 or record.gaps.endswith(b"\xff\xff"):
+def _records(lines: Sequence[bytes]) -> list[Record]:
+    records = list(map(_decoder.decode, lines))
+    _check(chain.from_iterable(map(_amounts, records)))
+    if any(len(record.gaps) % 2 or record.gaps.endswith(b"\xff\xff") for record in records):
         raise msgspec.ValidationError("`gaps` is cut short")
-    return record
+    return records
 
 
-def _flow(line: bytes) -> Flow:
-    flow = _flow_decoder.decode(line)
-    _check((flow.start, flow.flow_ms, flow.stage))
-    return flow
+def _flows(lines: Sequence[bytes]) -> list[Flow]:
+    flows = list(map(_flow_decoder.decode, lines))
+    _check(amount for flow in flows for amount in (flow.start, flow.flow_ms, flow.stage))
+    return flows
 
 
 def _looks_torn(line: bytes, error: Exception) -> bool:
@@ -73,34 +75,41 @@ def _looks_torn(line: bytes, error: Exception) -> bool:
     return not whole and line.lstrip().startswith((b"{", b"\0"))
 
 
-def _read(path: Path, decode: Callable[[bytes], T], what: str, torn: list[int] | None) -> Iterator[list[T]]:
+def _read(
+    path: Path, decode: Callable[[Sequence[bytes]], list[T]], what: str, torn: list[int] | None
+) -> Iterator[list[T]]:
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
-    batch: list[T] = []
-    for number, line in lines:
+
+    def singly(some: Iterator[tuple[int, bytes]]) -> Iterator[T]:
+        for number, line in some:
+            try:
+                yield from decode([line])
+            except _UNREADABLE as error:
+                wrong = isinstance(error, msgspec.ValidationError) or not _looks_torn(line, error)
+                if wrong or any(some) or any(lines):
+                    raise InputError(
+                        f"{path}, line {number} is not the record of a {what}: {one_line(str(error))}. "
+                        "Restore the file, or delete that line."
+                    ) from None
+                if torn is not None:
+                    torn.append(number)
+
+    while some := list(islice(lines, _BATCH)):
         try:
-            batch.append(decode(line))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            if isinstance(error, msgspec.ValidationError) or not _looks_torn(line, error) or any(lines):
-                raise InputError(
-                    f"{path}, line {number} is not the record of a {what}: {one_line(str(error))}. "
-                    "Restore the file, or delete that line."
-                ) from None
-            if torn is not None:
-                torn.append(number)
-        if len(batch) == _BATCH:
+            batch = decode([line for _, line in some])
+        except _UNREADABLE:
+            batch = list(singly(iter(some)))
+        if batch:
             yield batch
-            batch = []
-    if batch:
-        yield batch
 
 
 def read_records(path: str | Path, torn: list[int] | None = None) -> Iterator[list[Record]]:
     """Batches from requests.jsonl or its folder. The number of a torn last line goes into `torn`."""
-    return _read(Path(path) / REQUESTS if Path(path).is_dir() else Path(path), _record, "request", torn)
+    return _read(Path(path) / REQUESTS if Path(path).is_dir() else Path(path), _records, "request", torn)
 
 
 def read_flows(folder: Path, torn: list[int] | None = None) -> Iterator[list[Flow]]:
-    return _read(folder / FLOWS, _flow, "flow", torn) if (folder / FLOWS).is_file() else iter(())
+    return _read(folder / FLOWS, _flows, "flow", torn) if (folder / FLOWS).is_file() else iter(())
 
 
 def mark_hung(path: Path, is_hung: Callable[[Record], bool]) -> None:

@@ -33,12 +33,12 @@ def find(read: Callable[[], Iterable[Sequence[Record]]], summary: Json, config: 
     for rows, gaps in windows(read(), servers):
         prefill.split(rows)
         pauses.add(rows, gaps)
-        sample.add(rows[rows["measured"]])
+        sample.add(rows.compress(rows["measured"]))
 
     rows = sample.rows
     found = [silence.find(rows, summary), pauses.find(), held_back.find(rows, summary)]
     for target in groups(rows["target"]):
-        own = rows[target]
+        own = rows.take(target)
         found += [ttft.find(own, summary), cache_misses.find(own, summary), slow_replica.find(own, servers)]
     worst: dict[str, Finding] = {}
     for finding in sorted(filter(None, found), key=lambda finding: -finding.lost_ms):

@@ -18,7 +18,7 @@ _USUAL_REMEDY = (
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    rows = rows[~np.isnan(rows["ideal"] + rows["input"]) & rows["served"]]
+    rows = rows.compress(~np.isnan(rows["ideal"] + rows["input"]) & rows["served"])
     if not rows["input"].sum():
         return None
     if np.isnan(rows["cached"]).all():

@@ -31,7 +31,14 @@ def share(part: float) -> str:
     return f"{part:.0%}" if part >= 0.01 or part == 0 else "under 1%"
 
 
+def quantile(values: Floats, part: float = 0.5) -> float:
+    """What `np.quantile` gives, which takes several times as long and imports `numpy.ma`."""
+    ordered, (rank, within) = np.sort(values), divmod(part * (len(values) - 1), 1)
+    low, high = ordered[int(rank)], ordered[int(rank) + bool(within)]
+    return float(low + (high - low) * within)
+
+
 def median(values: Floats) -> float | None:
     """Of those that are known."""
     known = values[~np.isnan(values)]
-    return float(np.median(known)) if len(known) else None
+    return quantile(known) if len(known) else None

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_users.metrics.columns import gaps_of, late_gaps_of
 from llm_users.metrics.histogram import Floats, Ints, Mask
-from llm_users.record import Record, unpack_gaps
+from llm_users.record import Record
 
 TOGETHER_MS = 0.3
 """Events closer than this arrived together."""
@@ -22,10 +23,6 @@ _BETWEEN_BURSTS_MS = 5.0
 """A proxy may need several writes to pass on one burst."""
 
 GAP = np.dtype([("row", np.intp), ("start", float), ("end", float), ("excess", float), ("ours", bool)])
-
-
-def _count(packed: bytes) -> int:
-    return len(unpack_gaps(packed)) if b"\xff\xff" in packed else len(packed) // 2
 
 
 def _read_bursts(gaps: Floats, row: np.void) -> None:
@@ -43,8 +40,7 @@ def _read_bursts(gaps: Floats, row: np.void) -> None:
 
 def read_gaps(records: Sequence[Record], rows: NDArray[Any]) -> NDArray[Any]:
     """Fill in the rows' `streamed`, `last` and what tells of bursts, and return the long gaps."""
-    counts = np.array([_count(record.gaps) for record in records])
-    gaps = unpack_gaps(b"".join(record.gaps for record in records))
+    gaps, counts = gaps_of(records)
     ends = np.cumsum(counts)
     begins = ends - counts
 
@@ -71,18 +67,20 @@ def read_gaps(records: Sequence[Record], rows: NDArray[Any]) -> NDArray[Any]:
         rows["streamed"] & ~rows["held"], np.maximum(LONG_FACTOR * usual, usual + LONG_MS), np.inf
     )
     places = np.flatnonzero(gaps > np.repeat(least, counts))
-    owners: Ints = np.searchsorted(ends, places, "right")
-    reached = np.concatenate(([0.0], np.cumsum(gaps))) if len(places) else gaps
     long = np.zeros(len(places), GAP)
+    if not len(places):
+        return long
+    owners: Ints = np.searchsorted(ends, places, "right")
+    reached = np.concatenate(([0.0], np.cumsum(gaps)))
     long["row"] = owners
     long["start"] = rows["first"][owners] + reached[places] - reached[begins[owners]]
     long["end"] = long["start"] + gaps[places]
     long["excess"] = gaps[places] - usual[owners]
 
-    flagged = [begins[row] + place for row, record in enumerate(records) for place in record.late_gaps]
+    marked = late_gaps_of(records, counts)[places]
     late = np.array([record.late_ms for record in records])
     # Records with no id are from before `late_gaps`. There a late read shows as a gap and then a burst.
     unflagged = np.array([record.id is None for record in records])[owners]
     caught_up = ~apart[np.minimum(places + 1, ends[owners] - 1)]
-    long["ours"] = np.isin(places, flagged) | (late[owners] > long["excess"] / 2) | (unflagged & caught_up)
+    long["ours"] = marked | (late[owners] > long["excess"] / 2) | (unflagged & caught_up)
     return long

@@ -11,7 +11,7 @@ LEAST_DELAY_MS = 50.0
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    streams = rows[rows["streamed"]]
+    streams = rows.compress(rows["streamed"])
     held = streams[streams["held"]]
     # Requests that were sent into a silence may be answered in a burst, but most of those are slow.
     silent = (summary.get("silence") or {}).get("share") or 0

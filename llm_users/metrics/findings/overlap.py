@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from llm_users.metrics.findings.finding import quantile
 from llm_users.metrics.findings.rows import Rows, open_weight
 from llm_users.metrics.histogram import Floats, Mask
 
@@ -33,7 +34,7 @@ class PrefillWork:
         rows = rows[~np.isnan(rows["first"] + rows["prefill"]) & ~rows["held"]]
         work = np.minimum(rows["slope_limit"] * rows["uncached"], rows["prefill"])
         # The fixed part of TTFT may lie before the work or after it.
-        self._slack = float(np.median(rows["prefill"] - work)) if len(rows) else 0.0
+        self._slack = quantile(rows["prefill"] - work) if len(rows) else 0.0
         self._times, rate = open_weight(
             rows["first"] - rows["prefill"], rows["first"], work / rows["prefill"]
         )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import Finding, share, time
+from llm_users.metrics.findings.finding import Finding, quantile, share, time
 from llm_users.metrics.findings.overlap import PrefillWork, ends_with_first_token
 from llm_users.metrics.findings.rows import Rows, groups, open_weight
 from llm_users.metrics.histogram import Floats, Json
@@ -56,7 +56,7 @@ class Pauses:
         for places in groups(servers):
             own = rows["server"] == servers[places[0]]
             measured = rows["measured"][gaps["row"][places]]
-            self._add_server(rows[own], rows[own & streams], gaps[places], measured)
+            self._add_server(rows.compress(own), rows.compress(own & streams), gaps[places], measured)
 
     def _add_server(self, rows: Rows, streams: Rows, gaps: Rows, measured: Floats) -> None:
         starts, ends = _shared(streams, gaps)
@@ -71,7 +71,7 @@ class Pauses:
 
         hit, lost = total(np.ones(len(gaps))), total(gaps["excess"] * measured)
         lengths = total(gaps["excess"]) / np.maximum(hit, 1)
-        margin = float(np.median(gaps["end"] - gaps["start"] - gaps["excess"])) / 2
+        margin = quantile(gaps["end"] - gaps["start"] - gaps["excess"]) / 2
         in_step = ends_with_first_token(rows, starts - margin, ends + margin)
         starts = (starts + ends - lengths) / 2
         work = PrefillWork(rows)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llm_users.metrics.findings.finding import quantile
 from llm_users.metrics.findings.rows import Rows, groups, open_at
 from llm_users.metrics.histogram import Floats, Ints
 
@@ -33,7 +34,7 @@ def fit_line(tokens: Floats, ms: Floats) -> Line:
     """By least absolute deviations, which outliers do not pull. It is flat unless the slope is clear."""
     stride = len(ms) // _MOST_ROWS + 1
     tokens, ms = tokens[::stride], ms[::stride]
-    base, slope, error = float(np.median(ms)), 0.0, np.inf
+    base, slope, error = quantile(ms), 0.0, np.inf
     if np.ptp(tokens):
         weights, floor = np.ones(len(ms)), max(abs(base) / 100, 0.01)
         for _ in range(12):
@@ -43,26 +44,26 @@ def fit_line(tokens: Floats, ms: Floats) -> Line:
             weights = 1 / np.maximum(np.abs(residuals), floor)
         x = tokens - tokens.mean()
         # Noise grows with the prompt, so each point has its own; a few points understate it.
-        noise = np.clip(np.abs(residuals), floor, max(np.quantile(np.abs(residuals), 0.95), floor))
+        noise = np.clip(np.abs(residuals), floor, max(quantile(np.abs(residuals), 0.95), floor))
         error = float(np.linalg.norm(x * noise) / (x @ x)) * (1.25 + LEAST_ROWS / len(ms))
         if slope > 3 * error:
-            base = float(np.median(ms - slope * tokens))
+            base = quantile(ms - slope * tokens)
         else:
             slope, error = 0.0, error + max(slope, 0) / 2
     line = Line(base, slope, error, 1)
-    return line._replace(spread=float(np.quantile(ms / line.at(tokens), 0.9)))
+    return line._replace(spread=quantile(ms / line.at(tokens), 0.9))
 
 
 def _is_slower(tokens: Floats, ttft: Floats, calm: int, line: Line) -> bool:
     """Whether, by this line, the requests after the first `calm` took longer than those."""
     expected = line.at(tokens)
     before, after = np.sort((ttft / expected)[:calm]), (ttft / expected)[calm:]
-    if np.median(ttft[calm:] - expected[calm:] * np.median(before)) < LEAST_WAIT_MS:
+    if quantile(ttft[calm:] - expected[calm:] * quantile(before)) < LEAST_WAIT_MS:
         return False
     # Mann and Whitney's test, or a difference beyond doubt.
     above = np.searchsorted(before, after).mean() / calm
     z = (above - 0.5) / np.sqrt((len(ttft) + 1) / (12 * calm * len(after)))
-    return bool(np.median(after) > (1.15 * np.median(before) if z > 2.5 else 2 * np.quantile(before, 0.9)))
+    return bool(quantile(after) > (1.15 * quantile(before) if z > 2.5 else 2 * quantile(before, 0.9)))
 
 
 def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> Line:
@@ -86,7 +87,7 @@ def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> Line:
 
 def _fit_slots(served: Rows) -> tuple[Line, int] | None:
     """The number of requests run at once that explains TTFT best, if any explains it better than no limit."""
-    served = served[np.argsort(served["start"], kind="stable")]
+    served = served.take(np.argsort(served["start"], kind="stable"))
     starts, ends, timed = served["start"], np.sort(served["end"]), ~np.isnan(served["ttft"])
     tokens, first = served["uncached"][timed], served["first"][timed]
 
@@ -105,17 +106,17 @@ def _fit_slots(served: Rows) -> tuple[Line, int] | None:
     slots = min(attempts, key=lambda slots: attempts[slots][0])
     loss, line, service = attempts[slots]
     expected, ttft = line.at(tokens), served["ttft"][timed]
-    fits = np.quantile(np.abs(service / expected - 1), 0.8) < 0.6
+    fits = quantile(np.abs(service / expected - 1), 0.8) < 0.6
     # Where prefill itself varies much, it is enough that those let in at once were far quicker than the rest.
     at_once = ttft - service < LEAST_WAIT_MS
     if not fits and at_once.any() and not at_once.all():
-        quick, slow = np.median((ttft / expected)[at_once]), np.quantile((ttft / expected)[~at_once], 0.25)
-        fits = quick < 2 and slow > 2.5 * quick and np.quantile(service, 0.05) > 0
+        quick, slow = quantile((ttft / expected)[at_once]), quantile((ttft / expected)[~at_once], 0.25)
+        fits = quick < 2 and slow > 2.5 * quick and quantile(service, 0.05) > 0
     return (line, slots) if fits and loss < 0.8 * attempt(len(served))[0] else None
 
 
 def _fit(served: Rows) -> tuple[Line, int] | None:
-    timed = served[~np.isnan(served["ttft"])]
+    timed = served.compress(~np.isnan(served["ttft"]))
     if len(timed) < LEAST_ROWS:
         return None
     tokens, ttft = timed["uncached"], timed["ttft"]
@@ -143,7 +144,7 @@ class Prefill:
         for own in groups(rows["server"]):
             rows["open"][own] = open_at(rows["start"][own], rows["end"][own])
             server, tokens = int(rows["server"][own[0]]), rows["uncached"][own]
-            fit, before = _fit(rows[own[rows["served"][own]]]), self._fits.get(server)
+            fit, before = _fit(rows.take(own[rows["served"][own]])), self._fits.get(server)
             if before and (not fit or fit[0].at(tokens).mean() > 1.5 * before[0].at(tokens).mean()):
                 fit = before
             if not fit:

@@ -1,13 +1,13 @@
 """Records as rows of numbers, in windows and a sample of bounded size. Times are ms into the load."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llm_users.config import Config
+from llm_users.metrics.columns import table_of
 from llm_users.metrics.findings.gaps import read_gaps
 from llm_users.metrics.histogram import Floats, Ints
 from llm_users.record import TOUCHED_MS, Record
@@ -15,10 +15,11 @@ from llm_users.record import TOUCHED_MS, Record
 WINDOW_ROWS = 50_000
 WINDOW_GAPS = 500_000
 SAMPLE_ROWS = 50_000
-_BATCH_ROWS = 2000
-_BATCH_BYTES = 1 << 20
+_BATCH_ROWS = 500
+_BATCH_BYTES = 1 << 18
 
 Rows = NDArray[Any]
+"""Many are picked with `take` and `compress`, as indexing copies a field at a time."""
 
 _COPIED = {
     "stage": "stage",
@@ -42,7 +43,7 @@ ROW = np.dtype(
         *((name, float) for name in _FITTED),
     ]
 )
-_NUMBERS = attrgetter(*_COPIED.values(), "start", "late_ms", "warmup", "probe")
+_NUMBERS = (*_COPIED.values(), "start", "late_ms", "warmup", "probe")
 
 
 class Servers:
@@ -76,7 +77,7 @@ class Servers:
 
 def groups(numbers: Ints) -> list[Ints]:
     """For each value, the places that hold it."""
-    return [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
+    return [np.flatnonzero(numbers == number) for number in np.flatnonzero(np.bincount(numbers))]
 
 
 def open_at(starts: Floats, ends: Floats) -> Ints:
@@ -132,10 +133,10 @@ def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
 
 def _rows(records: list[Record], servers: Servers, origin: float) -> tuple[Rows, Rows]:
     rows = np.zeros(len(records), ROW)
-    *copied, start, late, warmup, probe = np.array([_NUMBERS(record) for record in records], float).T
+    *copied, start, late, warmup, probe = table_of(records, _NUMBERS)
     for name, column in zip(_COPIED, copied, strict=True):
         rows[name] = column
-    rows["server"], rows["target"] = np.array([servers.of(record) for record in records]).T
+    rows["server"], rows["target"] = zip(*map(servers.of, records), strict=True)
     ok = np.array([record.status == "ok" for record in records])
     rows["measured"] = (warmup == 0) & (probe == 0)
     rows["served"] = ok | ~np.isnan(rows["ttft"])
@@ -163,4 +164,4 @@ class RowSample:
     def add(self, rows: Rows) -> None:
         keys = np.concatenate((self._keys, self._random.random(len(rows))))
         kept = np.sort(np.argsort(keys)[:SAMPLE_ROWS])
-        self.rows, self._keys = np.concatenate((self.rows, rows))[kept], keys[kept]
+        self.rows, self._keys = np.concatenate((self.rows, rows)).take(kept), keys[kept]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import Finding, time
+from llm_users.metrics.findings.finding import Finding, quantile, time
 from llm_users.metrics.findings.prefill import fit_line
 from llm_users.metrics.findings.rows import Rows, Servers
 from llm_users.metrics.histogram import Floats, Mask
@@ -31,11 +31,11 @@ def find(rows: Rows, servers: Servers) -> Finding | None:
 def _ratio(values: Floats, own: Mask) -> float | None:
     periods = np.array_split(np.arange(len(own)), PERIODS)
     ratios = [
-        np.median(values[at][own[at]]) / max(np.median(values[at][~own[at]]), 1e-9)
+        quantile(values[at][own[at]]) / max(quantile(values[at][~own[at]]), 1e-9)
         for at in periods
         if own[at].any() and not own[at].all()
     ]
-    return float(np.median(ratios)) if sum(ratio > 1.1 for ratio in ratios) >= PERIODS - 1 else None
+    return quantile(np.array(ratios)) if sum(ratio > 1.1 for ratio in ratios) >= PERIODS - 1 else None
 
 
 def _compare(rows: Rows, figure: str, server: int, servers: Servers) -> Finding | None:
@@ -47,7 +47,7 @@ def _compare(rows: Rows, figure: str, server: int, servers: Servers) -> Finding 
         # Allow for the length of each request, as the other replicas' times do.
         work = outputs if figure == "e2e" and outputs.any() else rows["uncached"]
         values = values / fit_line(work[~own], values[~own]).at(work)
-    ratio, usual = _ratio(values, own), float(np.median(rows[figure][~own]))
+    ratio, usual = _ratio(values, own), quantile(rows[figure][~own])
     least_ratio, least_ms = _LEAST[figure]
     if ratio is None or ratio < least_ratio or usual * (ratio - 1) < least_ms:
         return None

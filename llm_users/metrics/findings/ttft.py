@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import Finding, median, share, time
+from llm_users.metrics.findings.finding import Finding, median, quantile, share, time
 from llm_users.metrics.findings.prefill import LEAST_WAIT_MS
 from llm_users.metrics.findings.rows import Rows
 from llm_users.metrics.histogram import Json, Mask
@@ -13,7 +13,7 @@ LONG_PREFILL_MS = 300.0
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    rows = rows[~np.isnan(rows["ttft"] + rows["prefill"])]
+    rows = rows.compress(~np.isnan(rows["ttft"] + rows["prefill"]))
     if len(rows) < LEAST_REQUESTS:
         return None
     ttft, tokens = float(rows["ttft"].mean()), float(rows["uncached"].mean())
@@ -24,7 +24,7 @@ def find(rows: Rows, summary: Json) -> Finding | None:
     if per_1000 is not None:
         cost = f"{time(per_1000)} for each 1,000 uncached tokens"
     else:
-        cost = f"at most {time(1000 * float(np.median(rows['slope_limit'])))} for each 1,000 uncached tokens"
+        cost = f"at most {time(1000 * quantile(rows['slope_limit']))} for each 1,000 uncached tokens"
     split = f"Of a mean TTFT of {time(ttft)}, {time(wait)} was waiting and {time(prefill)} prefill ({cost})."
 
     waited = rows["ttft"] > np.maximum(
@@ -33,7 +33,7 @@ def find(rows: Rows, summary: Json) -> Finding | None:
     )
     level = _dominates_from(rows, waited)
     if level and wait >= LEAST_WAIT_SHARE * ttft and not _from_silence(rows, waited, summary):
-        slots = int(np.median(rows["slots"]))
+        slots = int(quantile(rows["slots"]))
         where = "on a replica" if np.ptp(rows["server"]) else "at once"
         text = f"{split} Waiting dominates from {level:,} requests open {where}"
         text += _first_stage(rows, waited, summary)
