@@ -389,6 +389,8 @@ def test_proxy_tunnel_for_tls(monkeypatch, tls, ca_file):
     [
         ("*", "http://a.test", True),
         (".corp.test", "http://gpu.corp.test", True),
+        ("*.corp.test", "http://gpu.corp.test", True),
+        ("a.test b.test, c.test", "http://b.test", True),
         ("corp.test", "http://notcorp.test", False),
         ("a.test:81", "http://a.test:81", True),
         ("a.test:81", "http://a.test", False),

@@ -22,7 +22,9 @@ def find_proxy(address: Address) -> Proxy | None:
     from requests.utils import get_environ_proxies  # It imports ssl, which Locust must patch first.
 
     scheme = "https" if address.tls else "http"
-    proxies = get_environ_proxies(f"{scheme}://{address.host_port}")
+    # requests takes neither `*.name` nor spaces between the entries.
+    exempt = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")).replace("*.", ".").split()
+    proxies = get_environ_proxies(f"{scheme}://{address.host_port}", ",".join(exempt))
     key = scheme if scheme in proxies else "all"
     if key not in proxies:
         return None
