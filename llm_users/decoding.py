@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import chardetng_py
-import webencodings
-
 from llm_users.errors import InputError
 from llm_users.limits import MIB, PROMPT_BYTES
 
 _CHUNK = 1 << 16
-_SAMPLE_BYTES = 1 << 16
-_SEARCHED_BYTES = 16 * MIB
-"""How far a file is searched for a byte that is not ASCII, to guess its encoding by."""
+_HEAD_BYTES = 16 * MIB
+"""How much of a file its encoding is told from."""
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1251", "cp1254", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"),
+)
+"""Not the Central European, Baltic, Greek and Hebrew pages, for which short Western text is often taken."""
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file; export it as JSONL or CSV",
@@ -87,7 +88,7 @@ class TextFile:
                 stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
                 if not file.seekable():  # A pipe, such as a config on stdin.
                     stream = io.BufferedReader(io.BytesIO(stream.read(PROMPT_BYTES + 1)))
-                self._encoding = self._encoding or self._guess_encoding(stream)
+                self._encoding = self._encoding or self._guess_encoding(stream.read(_HEAD_BYTES + 1))
                 stream.seek(0)
                 with io.TextIOWrapper(stream, self._encoding) as text:
                     yield text
@@ -103,16 +104,13 @@ class TextFile:
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"{self.path} cannot be read ({cause}); check the path and its rights") from None
 
-    def _guess_encoding(self, stream: io.BufferedIOBase) -> str:
-        sample = stream.read(_SAMPLE_BYTES)
+    def _guess_encoding(self, head: bytes) -> str:
         for start, kind in _NOT_TEXT.items():
-            if re.match(start, sample):
+            if re.match(start, head):
                 raise InputError(f"{self.path} is {kind}")
-        while sample and sample.isascii() and stream.tell() < _SEARCHED_BYTES:
-            sample = stream.read(_SAMPLE_BYTES)
-        sample += stream.read(_SAMPLE_BYTES)
-        while not sample[-1:].isascii() and len(sample) < MIB and (more := stream.read(61)):
-            sample += more  # Half a character would not be UTF-8.
-        # The domain rules out other Latin code pages, for which short Western text is easily taken.
-        guess = chardetng_py.detect(sample, allow_utf8=True, tld=b"fr")
-        return str(webencodings.decode(sample[:4], guess)[1].codec_info.name)
+        if head.isascii() and b"\0" not in head:
+            return "utf-8"  # Nothing to guess, and chardet's models would take 30 MB.
+        import chardet
+
+        guess = chardet.detect(head, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+        return guess["encoding"] or "utf-8"

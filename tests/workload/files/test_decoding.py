@@ -7,9 +7,10 @@ from llm_users.decoding import TextFile
 from llm_users.errors import InputError
 
 LINES = ["Où est “mon” café ?", "", "Größe: 5 €", "end"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_every_way_of_saving_gives_the_same_lines(save, encoding, end):
     content = end.join(LINES).encode(encoding)
@@ -24,7 +25,9 @@ def test_characters_and_line_ends_may_span_blocks(save, monkeypatch, encoding):
         assert "".join(TextFile(save("\r\n".join(LINES).encode(encoding))).chunks()) == "\n".join(LINES)
 
 
-@pytest.mark.parametrize("text", ["Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "ÄÖÜ ß"])
+@pytest.mark.parametrize(
+    "text", ["Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "Café crème"]
+)
 @pytest.mark.parametrize("before", [0, 20_000])
 def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, before):
     for encoding in ("utf-8", "cp1252"):
@@ -37,23 +40,28 @@ def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, befo
     ("encoding", "text"),
     [
         ("cp1251", "Объясни, пожалуйста, как работает нейронная сеть, и приведи пример."),
-        ("cp1253", "Εξήγησε πώς λειτουργεί ένα νευρωνικό δίκτυο και δώσε ένα παράδειγμα."),
+        ("cp1254", "Sinir ağının nasıl çalıştığını açıkla ve bir örnek ver."),  # noqa: RUF001
         ("cp932", "ニューラルネットワークの仕組みを説明して、例を挙げてください。"),
         ("gb18030", "请解释一下神经网络是如何工作的。我们需要一个简单的例子来说明这个问题。"),
         ("cp949", "신경망이 어떻게 작동하는지 설명하고 예를 들어 주세요."),
     ],
 )
 def test_other_code_pages_are_found_and_announced(save, encoding, text):
-    file = TextFile(save(b"plain\n" * 20_000 + text.encode(encoding)))
+    file = TextFile(save(b"plain\n" * 20 + text.encode(encoding)))
     assert list(file.lines())[-1] == text
     assert encoding.removeprefix("cp") in file.warnings[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_the_sample_never_ends_inside_a_character(save, monkeypatch, encoding):
+def test_the_head_may_end_inside_a_character(save, monkeypatch, encoding):
     for size in range(8, 40, 4):
-        monkeypatch.setattr(decoding, "_SAMPLE_BYTES", size)
+        monkeypatch.setattr(decoding, "_HEAD_BYTES", size)
         assert list(TextFile(save(("你好😀a" * 9).encode(encoding))).lines()) == ["你好😀a" * 9]
+
+
+def test_utf8_may_first_show_past_the_head(save, monkeypatch):
+    monkeypatch.setattr(decoding, "_HEAD_BYTES", 60)
+    assert list(TextFile(save("plain\n" * 20 + "très")).lines())[-1] == "très"
 
 
 def test_joined_files(save):

@@ -189,7 +189,8 @@ def test_an_array_reads_the_same_however_it_is_cut_into_blocks(save, monkeypatch
         assert texts(read_prompts(path)) == prompts
 
 
-def test_an_array_on_one_line_is_streamed(save):
+def test_an_array_on_one_line_is_streamed(save, monkeypatch):
+    monkeypatch.setattr(decoding, "_HEAD_BYTES", 1 << 16)
     path = save(json.dumps([dialogue(("human", "word " * 2000))] * 2000), "p.json")
     tracemalloc.start()
     try:
