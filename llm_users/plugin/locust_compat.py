@@ -1,9 +1,12 @@
 """Every use of Locust's internals, each with its reason. `check` says at start-up if one of them is gone."""
 
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 import gevent
@@ -20,15 +23,29 @@ TESTED = "2.48"
 _FEW = 12
 _WORKERS_BACK = 5.0
 """Seconds that workers get to say that they are ready again after a stop."""
+INDEX_VIEW, SWARM_VIEW, STATS_VIEW = "locust.index", "locust.swarm", "locust.request_stats"
+PAGE_NAMES = {
+    "args": "templateArgs",
+    "users": "userCount",
+    "spawnRate": "spawnRate",
+    "runTime": "runTime",
+    "shape": "shapeClass",
+    "fieldBox": "MuiFormControl",
+}
+"""What form.js looks for in Locust's start page, which has no hook for a field."""
+_PAGE_ARGS = ("num_users", "spawn_rate", "run_time", "host", "extra_options", "missing_host_warning", "state")
 
 
 def check(runner: Runner) -> None:
+    parser, web_ui = getattr(argument_parser, "LocustArgumentParser", object)(), runner.environment.web_ui
     relied_on: list[tuple[object, str]] = [
         (runner, "spawning_greenlet shape_greenlet shape_last_tick target_user_classes_count update_state"),
+        (runner, "errors exceptions"),
         (runners, "locust_exception_handler"),
         (main, "merge_locustfiles_content"),
         (log, "unhandled_greenlet_exception"),
-        (argument_parser, "default_args_dict"),
+        (argument_parser, "default_args_dict parse_timespan"),
+        (parser, "_actions args_included_in_web_ui secret_args_included_in_web_ui"),
         (EventHook(), "_handlers"),
         (stats, "bucket_response_time"),
         (stats.StatsError, "parse_error"),
@@ -40,11 +57,23 @@ def check(runner: Runner) -> None:
         relied_on.append((runner, "clients get_worker_index"))
     if isinstance(runner, WorkerRunner):
         relied_on.append((runner, "_send_stats"))
-    if gone := [name for owner, names in relied_on for name in names.split() if not hasattr(owner, name)]:
+    if web_ui:
+        relied_on.append((web_ui, "template_args userclass_picker_is_active"))
+    gone = [name for owner, names in relied_on for name in names.split() if not hasattr(owner, name)]
+    if gone := gone or (_gone_from_pages(web_ui) if web_ui else []):
         raise InputError(
             f"Locust {locust.__version__} lacks {', '.join(gone)}, which llm-users relies on. "
             f"Install one that has it: pip install 'locust=={TESTED}.*'"
         )
+
+
+def _gone_from_pages(web_ui: Any) -> list[str]:
+    scripts = b"".join(path.read_bytes() for path in Path(locust.__file__).parent.glob("webui/dist/*/*.js"))
+    return [
+        *(name for name in (INDEX_VIEW, SWARM_VIEW, STATS_VIEW) if name not in web_ui.app.view_functions),
+        *(name for name in _PAGE_ARGS if name not in web_ui.template_args),
+        *(name for name in PAGE_NAMES.values() if name.encode() not in scripts),
+    ]
 
 
 # Starting and stopping
@@ -132,9 +161,47 @@ def fall_back_on(user_class: type[locust.User]) -> None:
         main.merge_locustfiles_content = merge_or_fall_back
 
 
-def own_options() -> set[str]:
-    """The names of Locust's own options, which nothing public tells from those that a locustfile adds."""
-    return set(argument_parser.default_args_dict())
+# Options and the web UI
+
+
+def added_options(parser: Any, also: set[str]) -> Iterator[tuple[Any, bool]]:
+    """The actions that a locustfile adds, which nothing public tells from Locust's own, and those in `also`.
+
+    With each comes whether its value may be shown.
+    """
+    own = set(argument_parser.default_args_dict()) - also
+    shown = {*parser.args_included_in_web_ui, *also} - set(parser.secret_args_included_in_web_ui)
+    return ((action, action.dest in shown) for action in parser._actions if action.dest not in own)
+
+
+def parse_run_time(text: str) -> int:
+    """As Locust reads -t. Raises ValueError."""
+    return int(vars(argument_parser)["parse_timespan"](text))
+
+
+def url_prefix(web_ui: Any) -> Any:
+    """That of --web-base-path, which Locust gives to its own routes only."""
+    return web_ui.app.blueprints[INDEX_VIEW.partition(".")[0]].url_prefix
+
+
+def call_swarm_view(web_ui: Any) -> Any:
+    """Starts a test from the current request's form. Only the view knows how to, with shapes and options."""
+    return web_ui.app.make_response(web_ui.app.view_functions[SWARM_VIEW]())
+
+
+def has_class_picker(web_ui: Any) -> bool:
+    return bool(web_ui.userclass_picker_is_active)
+
+
+def form_options(web_ui: Any) -> dict[str, Any]:
+    """The custom parameters of the start form, by name."""
+    return dict(web_ui.template_args["extra_options"])
+
+
+def fill_page(web_ui: Any, values: Mapping[str, str], options: dict[str, Any], state: str) -> None:
+    """Locust fills its start page from the command line just before it renders it, with no hook between."""
+    fields = (values[name] for name in ("user_count", "spawn_rate", "run_time", "host"))
+    web_ui.template_args.update(zip(_PAGE_ARGS, (*fields, options, False, state), strict=True))
 
 
 # Workers
@@ -205,6 +272,11 @@ def log_many(request_stats: stats.RequestStats, name: str, kind: str, values: An
         entry.response_times[stats.bucket_response_time(half / 2 + 0.25)] += count
 
 
+def task_errors(runner: Runner) -> list[dict[str, Any]]:
+    """As on the Exceptions tab, each with `msg`, `traceback` and `count`. No event reaches a master."""
+    return list(runner.exceptions.values())
+
+
 # Corrections
 
 
@@ -216,6 +288,10 @@ def correct_locust(environment: Environment, taskless: list[str], timed_by_us: b
         # A whole argument parser is built for each spawn message, which stalls the loop.
         argument_parser.default_args_dict = cache(argument_parser.default_args_dict)
         argument_parser.default_args_dict()
+
+    if not logging.getLogger("locust.runners").isEnabledFor(logging.DEBUG):
+        # `stop` finds its caller for a debug line, which takes 0.1 s. It does without if that fails.
+        vars(runners)["inspect"] = SimpleNamespace(**vars(inspect) | {"stack": list})
 
     _drop_log_lines("root", *(f"{name} had no tasks left" for name in taskless))
     # Our users are light, and staggered. And one that has just ended need not be stopped.

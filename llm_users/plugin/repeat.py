@@ -34,15 +34,12 @@ def repeat_flags(environment: Environment, parser: Any) -> list[str]:
 def _own_options(options: Any, parser: Any) -> Iterator[Any]:
     """Tags, and the options that a locustfile adds. One that may be a secret loses its value."""
     ours = {"llm_config", "llm_out", "llm_allow_untrusted"}
-    passed_over = (locust_compat.own_options() - _TAGS) | ours
-    for action in parser._actions:
+    for action, shown in locust_compat.added_options(parser, also=_TAGS):
         name = action.dest
         value = getattr(options, name, None)
-        if name in passed_over or not action.option_strings or value in (None, "", action.default):
+        if name in ours or not action.option_strings or value in (None, "", action.default):
             continue
         yield action.option_strings[-1]
-        shown = name in parser.args_included_in_web_ui or name in _TAGS
-        public = shown and name not in parser.secret_args_included_in_web_ui
         if action.nargs != 0:
             values = value if isinstance(value, list) else [value]
-            yield from values if public and not _SECRET.search(name) else ["***"]
+            yield from values if shown and not _SECRET.search(name) else ["***"]

@@ -155,3 +155,23 @@ def test_a_run_time_over_stages_cuts_them_short_or_is_refused(runs, simulator):
 
 def test_a_web_port_that_is_taken_is_bad_input(runs, simulator):
     assert "--web-port" in runs.run(None, "--web", "--web-port", simulator().port).wait(2).output
+
+
+def test_a_locust_whose_pages_lack_what_we_rely_on_is_named_at_start_up(runs):
+    changed = """
+import locust.web
+from llm_users.plugin import locust_compat
+
+locust_compat.PAGE_NAMES["users"] = "numberOfUsers"
+create = locust.web.WebUI.__init__
+
+def without_swarm(web_ui, *args, **kwargs):
+    create(web_ui, *args, **kwargs)
+    del web_ui.app.view_functions["locust.swarm"], web_ui.template_args["extra_options"]
+
+locust.web.WebUI.__init__ = without_swarm
+"""
+    locustfile = runs.write("changed.py", LOCUSTFILE.read_text() + changed)
+    flags = ("--web-host", "127.0.0.1", "--web-port", free_port())
+    output = runs.locust(None, *flags, locustfile=locustfile, headless=False).wait(2).output
+    assert "lacks locust.swarm, extra_options, numberOfUsers" in " ".join(output.split())

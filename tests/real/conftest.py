@@ -1,9 +1,21 @@
 """Real servers, each started once for the session. `python tests/real/servers/install.py` installs them."""
 
+import shutil
+
 import pytest
+from playwright.sync_api import sync_playwright
 
 from tests.real.servers import install, launch, openai_like
 from tests.support.needs import need
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    need(path, "Chromium is not installed")
+    quiet = [f"--disable-{each}" for each in ("background-networking", "component-update", "sync", "quic")]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
 def start(recipe, launcher, tmp_path_factory):

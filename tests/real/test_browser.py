@@ -1,11 +1,10 @@
 """The web UI in real Chromium."""
 
 import re
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.real.servers import install, openai_like
 from tests.support.needs import need
@@ -15,17 +14,8 @@ from tests.support.runs import LOCUSTFILE, Results, http, wait_for
 pytestmark = pytest.mark.real
 expect.set_options(timeout=60_000)
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 FAST = ("--ttft-ms", 30, "--tpot-ms", 5)
 PROCESSES = pytest.mark.parametrize("flags", [(), ("--processes", 2)], ids=["one process", "two workers"])
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    need(path, "Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture
@@ -280,6 +270,31 @@ class Crowd(LoadTestShape):
     press(page, "Stop")
     expect_state(page, "ended")
     assert f"-f {locustfile} --crowd 3" in (web.folder / "report.html").read_text()
+
+
+def test_our_fields_go_when_the_class_picker_leaves_our_users_out(page, runs, simulator):
+    plain = """
+from locust import User, constant, task
+
+class Plain(User):
+    wait_time = constant(1)
+    tasks = [lambda user: None]
+"""
+    locustfile = runs.write("picked.py", LOCUSTFILE.read_text() + plain)
+    web = runs.web(
+        runs.config(simulator(*FAST).url, load={"rate": 2}), "--class-picker", locustfile=locustfile
+    )
+    visit(page, web)
+    shown = page.locator("[data-field]:visible")
+    rows = page.locator("tbody tr:has([type=checkbox])").filter(has_not_text="Plain")
+    for hidden in (True, False, True):
+        for row in rows.all():
+            row.get_by_role("checkbox").click()
+        expect(field(page, "API key")).to_be_visible(visible=not hidden)
+    expect(shown).to_have_count(4)
+    field(page, "Number of users").fill("2")
+    press(page, "Start")
+    wait_for(lambda: '"user_count": 2' in http(f"{web.url}/stats/requests")[1], what="the plain users")
 
 
 def test_a_real_server_with_a_wrong_api_and_a_missing_key(page, runs, tmp_path):

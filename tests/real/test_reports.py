@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from llm_users.cli import main
 from tests.support.needs import need
@@ -15,7 +15,6 @@ from tests.support.reports import MARKUP, batching, write, write_every_kind
 pytestmark = pytest.mark.real
 expect.set_options(timeout=60_000)
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 KINDS = """plain sweep broken search agents crowded embeddings paused failures one none unstreamed markup
     setups comparison"""
 PICTURE = "canvas => canvas.toDataURL()"
@@ -26,14 +25,6 @@ COLOURED_PIXELS = """canvases => canvases.map(canvas => {
 OUT_OF_SIGHT = """() => [...document.querySelectorAll("td, .tile, canvas, dd, pre")]
   .filter(each => each.getBoundingClientRect().right > document.body.getBoundingClientRect().right + 1)
   .map(each => each.outerHTML)"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    need(path, "Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture

@@ -48,6 +48,16 @@ class Filled:
     def new_host(self) -> bool:
         return self.values["host"] not in ("", self.defaults["host"])
 
+    def without_llm_users(self) -> "Filled":
+        """Locust's own fields alone, for a class picker that leaves our users out."""
+        return Filled(
+            self.defaults,
+            self.values | {"llm_load": "users"},
+            {"llm_load": {"users": "Users"}},
+            offered={name: self.values[name] for name in ("host", *load_choice.COMMON)},
+            notes={"plan": "No LLM user is picked, so Locust runs the test by itself."},
+        )
+
     def refuse(self, error: InputError) -> None:
         for line in str(error).splitlines():
             name, text = fields.in_form_words(line, self.offered)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from locust.util.timespan import parse_timespan
-
 from llm_users.errors import InputError
+from llm_users.plugin import locust_compat
 from llm_users.plugin.ui import load_choice
 from llm_users.plugin.ui.fields import FIELDS
 from llm_users.plugin.ui.form import Filled
@@ -50,7 +49,7 @@ def _cut_short(filled: Filled, run_time: str) -> None:
     assert filled.settings and filled.config
     whole = sum(stage.duration for stage in filled.config.load.stages)
     with suppress(ValueError):
-        if (seconds := parse_timespan(run_time)) <= whole:
+        if (seconds := locust_compat.parse_run_time(run_time)) <= whole:
             filled.settings = replace(filled.settings, run_time=seconds)
             return
     raise InputError(f"run_time must be a time within load.stages, which last {load_choice.duration(whole)}.")

@@ -1,15 +1,16 @@
 """Joins the form to Locust: its start page, its POST /swarm, and changes of load during a run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import gevent
-from flask import Response, current_app, jsonify, request
+from flask import Response, jsonify, request
 from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
 from llm_users.errors import InputError
+from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.ui import load_choice, scripts, state
@@ -37,7 +38,7 @@ class Swarm:
 
     def _fill(self, typed: Mapping[str, str], shape_name: str | None = None) -> Filled:
         environment, shape = self._environment, self._environment.shape_class
-        if shape_name and self._web.userclass_picker_is_active:
+        if shape_name and locust_compat.has_class_picker(self._web):
             shape = (environment.available_shape_classes or {}).get(shape_name)
         available = (environment.available_user_classes or {}).values()
         classes = [*filter(is_llm_user, environment.user_classes)] or [*filter(is_llm_user, available)]
@@ -49,6 +50,10 @@ class Swarm:
         filled, busy = self._fill(typed, request.values.get("shape_class")), self._master.busy
         if not busy:
             self._form.typed = typed
+        available = self._environment.available_user_classes or {}
+        picked = [available[name] for name in request.values.get("picked", "").split() if name in available]
+        if picked and not any(map(is_llm_user, picked)):
+            filled = filled.without_llm_users()
         return {
             **{name: getattr(filled, name) for name in ("defaults", "values", "choices", "notes", "errors")},
             "typed": typed,
@@ -87,20 +92,14 @@ class Swarm:
 
     def describe_page(self) -> dict[str, Any]:
         """Puts the next run's settings among the arguments of Locust's start page."""
-        if request.endpoint == "locust.index":
+        if request.endpoint == locust_compat.INDEX_VIEW:
             filled = self._fill(self._form.typed)
             values, choices = filled.values, filled.choices
             ours = {
                 name: {"default_value": values[name], "choices": list(choices.get(name, ())) or None}
                 for name in _CUSTOM
             }
-            self._web.template_args.update(
-                {name: values[name] for name in ("spawn_rate", "run_time", "host")},
-                num_users=values["user_count"],
-                extra_options=ours | self._custom_options(),
-                missing_host_warning=False,
-                state=self.runner_state(),
-            )
+            locust_compat.fill_page(self._web, values, ours | self._custom_options(), self.runner_state())
         return {}
 
     def runner_state(self, of_figures: str | None = None) -> str:
@@ -116,7 +115,7 @@ class Swarm:
         return "spawning" if starting or states[0] == "spawning" else "running"
 
     def _custom_options(self) -> dict[str, Any]:
-        options = self._web.template_args.get("extra_options", {})
+        options = locust_compat.form_options(self._web)
         return {name: option for name, option in options.items() if not name.startswith("llm_")}
 
     def post(self) -> Response:
@@ -194,13 +193,13 @@ class Swarm:
         # Locust insists on these two. Our own load comes from the settings.
         passed += [(name, "1") for name in ("user_count", "spawn_rate") if name not in dict(passed)]
         request.form = ImmutableMultiDict(passed)
-        view: Callable[[], Any] = current_app.view_functions["locust.swarm"]
-        return current_app.make_response(view())
+        answer: Response = locust_compat.call_swarm_view(self._web)
+        return answer
 
     def _pick(self, posted: MultiDict[str, str]) -> None:
         """Locust applies `--class-picker` only as it starts the test, which is too late for the settings."""
         environment = self._environment
-        if self._web.userclass_picker_is_active:
+        if locust_compat.has_class_picker(self._web):
             classes: dict[str, Any] = environment.available_user_classes or {}
             shapes: dict[str, Any] = environment.available_shape_classes or {}
             picked = [classes[name] for name in posted.getlist("user_classes") if name in classes]

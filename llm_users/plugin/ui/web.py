@@ -12,6 +12,7 @@ from locust.env import Environment
 from locust.web import WebUI
 
 from llm_users.errors import InputError
+from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.master.lifecycle import State
@@ -30,7 +31,7 @@ def install(environment: Environment, master: Master) -> None:
     pages.compile_all()
     swarm, monitor = Swarm(environment, master), live.Monitor(master)
     web_ui.app.register_blueprint(_Routes(master, swarm, monitor).blueprint(web_ui))
-    if web_ui.userclass_picker_is_active or any(map(is_llm_user, environment.user_classes)):
+    if locust_compat.has_class_picker(web_ui) or any(map(is_llm_user, environment.user_classes)):
         _extend_locust(web_ui, swarm)
     gevent.spawn(monitor.watch)
 
@@ -48,17 +49,17 @@ def _check_port(host: str, port: int) -> None:
 def _extend_locust(web_ui: WebUI, swarm: Swarm) -> None:
     app, post = web_ui.app, web_ui.auth_required_if_enabled(swarm.post)
     assert app
-    additions = pages.render("locust.html", fields=FIELDS)
+    additions = pages.render("locust.html", fields=FIELDS, page_names=locust_compat.PAGE_NAMES)
     app.context_processor(swarm.describe_page)
     app.before_request(
-        lambda: post() if (request.endpoint, request.method) == ("locust.swarm", "POST") else None
+        lambda: post() if (request.endpoint, request.method) == (locust_compat.SWARM_VIEW, "POST") else None
     )
 
     @app.after_request
     def extend(response: Response) -> Response:
-        if request.endpoint == "locust.index":
+        if request.endpoint == locust_compat.INDEX_VIEW:
             response.set_data(response.get_data(as_text=True).replace("</body>", additions + "</body>"))
-        elif request.endpoint == "locust.request_stats" and response.is_json:
+        elif request.endpoint == locust_compat.STATS_VIEW and response.is_json:
             stats = response.get_json()
             if (shown := swarm.runner_state(stats["state"])) != stats["state"]:
                 return jsonify(stats | {"state": shown})
@@ -82,7 +83,6 @@ class _Routes:
         self._master, self._swarm, self._monitor = master, swarm, monitor
 
     def blueprint(self, web_ui: WebUI) -> Blueprint:
-        assert web_ui.app
         page, monitor = pages.render("live.html", window=html_live.WINDOW), self._monitor
         views: dict[tuple[str, str], Callable[..., Any]] = {
             ("GET", "/llm/"): lambda: page,
@@ -98,7 +98,7 @@ class _Routes:
             ("POST", "/llm/rate"): self._rate,
             ("POST", "/llm/stop"): self._stop,
         }
-        routes = Blueprint("llm_users", __name__, url_prefix=web_ui.app.blueprints["locust"].url_prefix)
+        routes = Blueprint("llm_users", __name__, url_prefix=locust_compat.url_prefix(web_ui))
         for number, ((method, path), view) in enumerate(views.items()):
             routes.add_url_rule(path, str(number), web_ui.auth_required_if_enabled(view), methods=[method])
 

@@ -1,21 +1,22 @@
 /* Puts our fields into Locust's forms, in place of its users, ramp-up, host and run time.
    The master holds what was typed, and says what each field shows, whether it is offered, and what is wrong.
-   Locust's own button still posts the form, with its class picker and custom parameters. */
+   Locust's own button still posts the form, with its class picker and custom parameters.
+   LOCUST holds the names in Locust's page, from locust_compat.py. */
 (() => {
   const byId = (id) => document.getElementById(id);
   const [panel, outcome] = [byId("llm-panel"), byId("llm-outcome")];
   let onStatus = () => {};
 
   // Locust would show these a second time, as custom parameters.
-  const custom = window.templateArgs?.extra_options ?? {};
+  const custom = window[LOCUST.args]?.extra_options ?? {};
   for (const name of Object.keys(custom)) if (name.startsWith("llm_")) delete custom[name];
 
   /* Gives our fields' boxes by name, after putting the template's parts into the form. */
   function insert(form, template) {
     const [fields, foot] = byId(template).content.cloneNode(true).children;
-    const boxOf = (input) => input.closest(".MuiFormControl-root") ?? input;
-    const place = boxOf(form.elements.userCount);
-    for (const name of ["userCount", "spawnRate", "host", "runTime"]) {
+    const boxOf = (input) => input.closest(`.${LOCUST.fieldBox}-root`) ?? input;
+    const place = boxOf(form.elements[LOCUST.users]);
+    for (const name of [LOCUST.users, LOCUST.spawnRate, "host", LOCUST.runTime]) {
       const input = form.elements[name];
       if (input) boxOf(input).style.display = "none";
       input?.remove();
@@ -63,7 +64,11 @@
 
   async function startForm(form) {
     const boxes = insert(form, "llm-start-form");
-    const shape = () => ({ shape_class: form.elements.shapeClass?.value ?? "" });
+    const picker = form.parentElement.querySelector("table");
+    const picks = () => ({
+      shape_class: form.elements[LOCUST.shape]?.value ?? "",
+      picked: [...(picker?.querySelectorAll("tbody tr:has(:checked)") ?? [])].map((row) => row.cells[1].textContent).join(" "),
+    });
     let view, pause, asked = 0, submitted = false, failure = null;
     let typed = {};
 
@@ -99,9 +104,10 @@
     function showField(name, box) {
       const input = inputOf(box);
       const value = typed[name] ?? view.values[name];
-      if (name === "llm_key") return (input.value = view.notes.llm_key);
+      const always = ["llm_config", "llm_key"].includes(name) && "llm_config" in view.choices;
       const otherLoad = box.closest("[data-choice]") && box.closest("[data-choice]").dataset.choice !== view.values.llm_load;
-      box.hidden = !(view.offered.includes(name) || name === "llm_config" || otherLoad);
+      box.hidden = !(view.offered.includes(name) || always || otherLoad);
+      if (name === "llm_key") return (input.value = view.notes.llm_key ?? "");
       const options = Object.keys(view.choices[name] ?? {});
       if (options.length && input.length !== options.length) input.replaceChildren(...options.map((each) => new Option(each)));
       if (input.type === "checkbox") input.checked = value === "true";
@@ -116,7 +122,7 @@
     async function save() {
       const number = ++asked;
       clearTimeout(pause);
-      const answer = await Bar.ask("settings", { ...typed, ...shape() });
+      const answer = await Bar.ask("settings", { ...typed, ...picks() });
       if (answer && number === asked) {
         view = answer;
         show();
@@ -127,7 +133,7 @@
     function note({ target, type }) {
       const name = target.closest("[data-field]")?.dataset.field;
       const choice = target.closest("[data-choice]")?.dataset.choice;
-      if (!name && !choice && target.name !== "shapeClass") return;
+      if (!name && !choice && target.name !== LOCUST.shape) return;
       if (name) typed[name] = target.type === "checkbox" ? (target.checked ? "true" : "") : target.value;
       if (choice) typed.llm_load = choice;
       if (name === "llm_config") delete typed.llm_load;
@@ -138,6 +144,7 @@
       if (type === "change" || (choice && choice !== view?.values.llm_load)) save();
     }
 
+    picker?.addEventListener("click", () => setTimeout(save));
     form.addEventListener("input", note);
     form.addEventListener("change", note);
     form.addEventListener("click", ({ target }) => {
@@ -156,7 +163,7 @@
       return !refusal && !Object.keys(answer.errors).length;
     });
 
-    view = await Bar.ask(`settings?${new URLSearchParams(shape())}`);
+    view = await Bar.ask(`settings?${new URLSearchParams(picks())}`);
     if (!view) return;
     const early = Object.keys(typed).length;
     typed = { ...view.typed, ...typed };
@@ -193,7 +200,7 @@
 
   /* React makes and drops Locust's forms as it likes, so look again whenever the page changes. */
   function arrange() {
-    const form = document.querySelector("input[name=userCount]")?.form;
+    const form = document.querySelector(`input[name=${LOCUST.users}]`)?.form;
     if (form && !form.elements.llmForm) {
       if (form.elements.host) startForm(form);
       else if (Bar.status().busy) editForm(form); // Otherwise the class picker has left our users out.
