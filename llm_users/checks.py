@@ -164,13 +164,15 @@ class Checker:
     def check(self, request: Request, record: Record) -> None:
         """Fails the record of a reply that is wrong."""
         is_canary = self._canaries and self._check_codes(request, record)
+        if not (checks := self._checks.get(request.scenario, self._default)):
+            return
         is_call = request.tools and record.tool_calls
         generates = request.texts is None and not request.probe
         # A canary's reply begins with its code, and a tool call is not the answer yet.
-        if record.status == "ok" and generates and not is_canary and not is_call:
-            checks = self._checks.get(request.scenario, self._default)
-            if problem := next(filter(None, (check(record.text) for check in checks)), None):
-                fail(record, CHECK_FAILED, problem)
+        if record.status != "ok" or not generates or is_canary or is_call:
+            return
+        if problem := next(filter(None, (check(record.text) for check in checks)), None):
+            fail(record, CHECK_FAILED, problem)
 
     def _check_codes(self, request: Request, record: Record) -> bool:
         """True if the request was a canary."""

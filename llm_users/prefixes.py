@@ -30,6 +30,8 @@ _MEDIA_CHARS = 2000
 _CUTS = [0]
 while _CUTS[-1] < PROMPT_BYTES:
     _CUTS.append(_CUTS[-1] + max(_STEP, _CUTS[-1] // _STEP))
+_PIECES = list(map(slice, [0, *_CUTS], _CUTS))
+"""What lies before each cut."""
 
 
 class Fingerprint(msgspec.Struct, array_like=True, gc=False):
@@ -45,22 +47,21 @@ def fingerprint(request: Request, record: Record) -> Fingerprint | None:
     """None for a request that generates no text, or that the server is not known to have worked on."""
     if request.texts is not None or not record.input_tokens or not (record.ttft_ms or record.status == "ok"):
         return None
-    parts, reply = [request.prompt], [record.text]
-    has_media = False
+    prompt, reply, has_media = request.prompt, record.text, False
     if request.messages:
-        parts, reply = [], []
+        parts: list[str] = []
         has_media = any([_add_message(parts, message) for message in request.messages])  # noqa: C419
-        _add_message(reply, record.as_message())
-    prompt = "".join(parts).encode(errors="replace")
-    text = memoryview(prompt + "".join(reply).encode(errors="replace"))
+        prompt, parts = "".join(parts), []
+        _add_message(parts, record.as_message())
+        reply = "".join(parts)
+    sent = prompt.encode(errors="replace")
+    text = sent + reply.encode(errors="replace")
     checksum = crc32(repr((request.target, request.model, request.tools)).encode(errors="replace"))
-    checksums, start = array("I"), 0
-    for cut in _CUTS[: bisect_right(_CUTS, len(text))]:
-        checksum, start = crc32(text[start:cut], checksum), cut
-        checksums.append(checksum)
+    pieces = _PIECES[: bisect_right(_CUTS, len(text))]
+    checksums = array("I", [checksum := crc32(text[piece], checksum) for piece in pieces])
     around = _TOKENS_AROUND_MESSAGE * max(len(request.messages or ()), 1)
     lead = record.input_tokens - (record.prompt_tokens or record.input_tokens) - around
-    return Fingerprint(checksums.tobytes(), len(prompt), 0 if has_media else max(lead, 0))
+    return Fingerprint(checksums.tobytes(), len(sent), 0 if has_media else max(lead, 0))
 
 
 def _add_message(parts: list[str], message: dict[str, Any]) -> bool:
@@ -111,13 +112,17 @@ class PrefixTree:
         age, prompt = None, (fingerprint.length, record.input_tokens or 0)
         earlier = prompt
         while node := self._nodes.get(key := checksums[at : at + _HASH]):
-            self._split(node, _common_start(node.checksums, checksums[at : at + len(node.checksums)]))
+            if not checksums.startswith(node.checksums, at):
+                self._split(node, _common_start(node.checksums, checksums[at : at + len(node.checksums)]))
             if at < in_prompt:
                 shared, earlier = min(at + len(node.checksums), in_prompt), node.prompt
                 # Records come in the order in which they end. If a later request was taken for the first to
                 # send this text, this one gets its hit, with no age, so that the share comes out right.
-                age = round(max(start - node.last_used, 0.0), 3) if node.first_used <= start else None
-            node.first_used, node.last_used = min(node.first_used, start), max(node.last_used, end)
+                age = start - node.last_used if node.first_used <= start else None
+            if start < node.first_used:
+                node.first_used = start
+            if end > node.last_used:
+                node.last_used = end
             self._nodes.move_to_end(key)
             at += len(node.checksums)
         if at < len(checksums):
@@ -126,12 +131,11 @@ class PrefixTree:
         while self._bytes > _MOST_BYTES:
             self._bytes -= _NODE_BYTES + len(self._nodes.popitem(last=False)[1].checksums)
         record.ideal_cached_tokens = _tokens(shared // _HASH, fingerprint.lead_tokens, prompt, earlier)
-        record.prefix_age_s = age if shared > _HASH else None
+        record.prefix_age_s = round(max(age, 0.0), 3) if shared > _HASH and age is not None else None
 
     def _split(self, node: _Node, at: int) -> None:
-        if at < len(node.checksums):
-            self._keep(_Node(node.checksums[at:], node.first_used, node.last_used, node.prompt))
-            node.checksums = node.checksums[:at]
+        self._keep(_Node(node.checksums[at:], node.first_used, node.last_used, node.prompt))
+        node.checksums = node.checksums[:at]
 
     def _keep(self, node: _Node) -> None:
         self._nodes[node.checksums[:_HASH]] = node

@@ -1,9 +1,8 @@
 """Writing a results folder. Nothing is overwritten, and no file is ever seen half written."""
 
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from io import FileIO
 from itertools import count
 from pathlib import Path
@@ -102,35 +101,32 @@ class ResultsFolder:
         text = json_text(msgspec.to_builtins(run) | {"records": self._written})
         self._replace(files.RUN, text, sync=False)  # This is called on the loop that reads tokens.
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[Path]:
-        try:
-            yield self.path / name
-        except OSError as error:
-            self.problem = f"Could not write {self.path / name}: {error.strerror}."
+    def _note(self, name: str, error: OSError) -> None:
+        self.problem = f"Could not write {self.path / name}: {error.strerror}."
 
     def _replace(self, name: str, text: str, *, sync: bool = True) -> bool:
-        with self._writing(name) as path:
-            write_whole(path, text, sync=sync)
-            return True
-        return False
+        try:
+            write_whole(self.path / name, text, sync=sync)
+        except OSError as error:
+            self._note(name, error)
+            return False
+        return True
 
     def _extend(self, name: str, lines: bytes) -> bool:
         """All of `lines` or none, so that the file is still sound if there is room again later."""
-        with self._writing(name) as path:
+        written = 0
+        try:
             if name not in self._files:
-                self._files[name] = path.open("ab", buffering=0)
-            file, rest = self._files[name], memoryview(lines)
-            size = file.seek(0, os.SEEK_END)
-            try:
-                while rest:
-                    rest = rest[file.write(rest) :]
-            except OSError:
+                self._files[name] = (self.path / name).open("ab", buffering=0)
+            while written < len(lines):
+                written += self._files[name].write(lines[written:])
+        except OSError as error:
+            self._note(name, error)
+            if written:
                 with suppress(OSError):
-                    file.truncate(size)
-                raise
-            return True
-        return False
+                    self._files[name].truncate(self._files[name].tell() - written)
+            return False
+        return True
 
     def finish(self, tally: Tally, search: Json | None = None) -> Json:
         """Write run.json and the reports, and return the summary."""
@@ -147,8 +143,10 @@ class ResultsFolder:
             self._replace(files.SEARCH, json_text(search))
         summary = tally.summary()
         if summary["requests"]["hung"]:
-            with self._writing(files.REQUESTS) as path:
-                mark_hung(path, tally.is_hung)
+            try:
+                mark_hung(self.path / files.REQUESTS, tally.is_hung)
+            except OSError as error:
+                self._note(files.REQUESTS, error)
         if self.problem and not self._unwritten:
             summary["warnings"].append(self.problem)
         self.write_reports(tally, summary, search)

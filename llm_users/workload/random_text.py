@@ -5,7 +5,7 @@ import math
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -15,7 +15,7 @@ from llm_users.workload.words import Lexicon
 
 _POOL = 1 << 16
 _RUN = 16
-_SLICE_TOKENS = 4096
+SLICE_TOKENS = 4096
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 """Multiplying by it mixes the bits of a number."""
 _LEAD_TOKENS = 4
@@ -52,7 +52,17 @@ class RandomText:
 
     def closing(self, room: int) -> tuple[str, int]:
         """The longest instruction, with its length, that leaves a span of `room` tokens its first words."""
-        return next((each for each in self._lexicon.closings if each[1] + self._lead <= room), ("", 0))
+        for closing in self._lexicon.closings:
+            if closing[1] + self._lead <= room:
+                return closing
+        return "", 0
+
+    def prompt(self, series: str, number: int, tokens: int) -> str:
+        """A span and its closing, of up to SLICE_TOKENS. It never pauses."""
+        closing, length = self.closing(tokens)
+        lead = min(self._lead, tokens)
+        rest = self._runs(f"{series} {number} {lead}", tokens - length - lead)
+        return self._lead_words(series, number, True, lead) + rest + closing
 
     def compose(self, spans: Sequence[Span], tokens: int) -> str:
         """The first `tokens` of the spans in turn."""
@@ -64,17 +74,19 @@ class RandomText:
 
     def span(self, series: str, number: int, tokens: int, opens: bool) -> str:
         """One that `opens` a text has no space before it."""
-        parts = self._lead_words(series, number, opens, min(self._lead, tokens))
-        for start in range(len(parts), tokens, _SLICE_TOKENS):
-            self._spend(size := min(_SLICE_TOKENS, tokens - start))
+        lead = min(self._lead, tokens)
+        parts = [self._lead_words(series, number, opens, lead)]
+        for start in range(lead, tokens, SLICE_TOKENS):
+            self._spend(size := min(SLICE_TOKENS, tokens - start))
             parts.append(self._runs(f"{series} {number} {start}", size))
         return "".join(parts)
 
     def short_spans(self, series: str, numbers: NDArray[np.uint64], tokens: int) -> list[str]:
         """Many spans of one length, for the middle of a text. For a few words, `span` is mostly overhead."""
         words, pool, at = self._lexicon.words, self._pool, np.frombuffer(self._offsets, np.uintc)
-        shift, lengths = _shift(self._salt, series), np.minimum(np.arange(tokens - 1, 0, -_RUN), _RUN)
-        spans, runs, step = [], len(lengths), max(_SLICE_TOKENS // tokens, 1)
+        shift = int.from_bytes(noise(self._salt, series, 4))
+        lengths = np.minimum(np.arange(tokens - 1, 0, -_RUN), _RUN)
+        spans, runs, step = [], len(lengths), max(SLICE_TOKENS // tokens, 1)
         for some in (numbers[first : first + step] for first in range(0, len(numbers), step)):
             self._spend(len(some) * tokens)
             mixed = (some[:, None] * _ODD + np.arange(shift, shift + runs, dtype=np.uint64)) * _ODD
@@ -88,7 +100,7 @@ class RandomText:
 
     def _spend(self, tokens: int) -> None:
         """Pause before this work, if enough has been done since the last pause."""
-        if self._since_pause >= _SLICE_TOKENS:
+        if self._since_pause >= SLICE_TOKENS:
             self._since_pause = 0
             self._pause()
         self._since_pause += tokens + _RUN
@@ -96,30 +108,23 @@ class RandomText:
     def _runs(self, key: str, tokens: int) -> str:
         """Short runs from random places in the pool: far fewer steps than single words."""
         pool, at = self._pool, self._offsets
-        *whole, last = struct.unpack(
-            f"<{tokens // _RUN + 1}H", noise(self._salt, key, 2 * (tokens // _RUN + 1))
-        )
+        count = tokens // _RUN + 1
+        *whole, last = struct.unpack(f"<{count}H", noise(self._salt, key, 2 * count))
         runs = [pool[at[word] : at[word + _RUN]] for word in whole]
         return "".join(runs) + pool[at[last] : at[last + tokens % _RUN]]
 
-    def _lead_words(self, series: str, number: int, opens: bool, count: int) -> list[str]:
+    def _lead_words(self, series: str, number: int, opens: bool, count: int) -> str:
         """`number` in words, the fastest-changing digit first, so that neighbours differ at once.
 
         Each digit is shifted by a hash of those before it, which keeps different numbers different.
         """
-        lead: list[str] = []
-        choices = self._lexicon.openers if opens else self._lexicon.words
+        lead, words = "", self._lexicon.words
+        choices = self._lexicon.openers if opens else words
         for _ in range(count):
-            number, digit = divmod(number, len(choices))
-            shift = _shift(self._salt, f"{series} after {''.join(lead)}")
-            lead.append(choices[(digit * _stride(len(choices)) + shift) % len(choices)])
-            choices = self._lexicon.words
+            size, shift = len(choices), int.from_bytes(noise(self._salt, f"{series} after {lead}", 4))
+            lead += choices[(number * _stride(size) + shift) % size]
+            number, choices = number // size, words
         return lead
-
-
-@lru_cache(maxsize=256)
-def _shift(salt: int, key: str) -> int:
-    return int.from_bytes(noise(salt, key, 4))
 
 
 @cache

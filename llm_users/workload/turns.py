@@ -14,7 +14,7 @@ from llm_users.workload.counting import Counted, TokenCounter
 from llm_users.workload.history import History, user_message
 from llm_users.workload.job import CountedMessage, Job, Turn
 from llm_users.workload.layout import SEPARATOR, Layout
-from llm_users.workload.random_text import RandomText, Span
+from llm_users.workload.random_text import SLICE_TOKENS, RandomText, Span
 from llm_users.workload.tools import all_text
 
 if TYPE_CHECKING:  # Pillow is imported only by the runs that need it.
@@ -40,6 +40,35 @@ class Setup(NamedTuple):
     images: "Images | None"
     sounds: "Sounds | None"
 
+    def request(self, job: Job, turn: Turn, number: int) -> Request:
+        """With no content yet. `number` counts from 0."""
+        return Request(
+            max_tokens=turn.output_tokens or None,
+            scenario=job.scenario,
+            model=self.scenario.model,
+            params=self.params.copy(),
+            turn=number + 1,
+            abandon_after=turn.abandon_after,
+            probe=turn.probe,
+            tools=_tools(job.tools) if job.tools else None,
+            target=self.scenario.target,
+            conversation=f"{self.salt:x}-{job.index}",
+        )
+
+    def plain_request(self, job: Job) -> Request | None:
+        """Most jobs are one short prompt of random text. This is what TurnWriter gives for those, sooner."""
+        turn, layout = job.turns[0], self.layout
+        if len(job.turns) > 1 or job.prefix is not None or job.block_size:
+            return None
+        if self.system or self.scenario.audio or layout.takes != "prompt" or layout.templated:
+            return None
+        if turn != Turn(turn.input_tokens, turn.output_tokens) or not 0 < turn.input_tokens <= SLICE_TOKENS:
+            return None
+        request = self.request(job, turn, 0)
+        request.prompt = self.random.prompt("turn 0", job.index, turn.input_tokens)
+        request.input_tokens = turn.input_tokens
+        return request
+
 
 @lru_cache(maxsize=16)
 def _tools(encoded: str) -> list[dict[str, Any]]:
@@ -61,19 +90,7 @@ class TurnWriter:
     def request(self, turn: Turn, before: Record | None) -> Request | None:
         """The next request, after the reply `before`. None if that reply has left no room for it."""
         self._number += 1
-        job, scenario, takes = self._job, self._setup.scenario, self._setup.layout.takes
-        request = Request(
-            max_tokens=turn.output_tokens or None,
-            scenario=job.scenario,
-            model=scenario.model,
-            params=dict(self._setup.params),
-            turn=self._number + 1,
-            abandon_after=turn.abandon_after,
-            probe=turn.probe,
-            tools=_tools(job.tools) if job.tools else None,
-            target=scenario.target,
-            conversation=f"{self._setup.salt:x}-{job.index}",
-        )
+        request, takes = self._setup.request(self._job, turn, self._number), self._setup.layout.takes
         if takes == "audio":
             request.messages = [user_message(("", 0), self._media(turn))[0]]
         elif takes != "prompt":

@@ -20,6 +20,10 @@ from llm_users.workload.tokenizer import Tokenizer
 from llm_users.workload.turns import Setup, TurnWriter
 
 
+def _only(request: Request) -> Conversation:
+    yield request
+
+
 class Writer:
     """Calls `pause` between slices of long work, so that the loop can read tokens meanwhile."""
 
@@ -57,8 +61,13 @@ class Writer:
         self._default = self._setups[scenarios[0].name]
 
     def conversation(self, job: Job) -> Conversation:
-        """The steps of a job. It ends after a turn that did not succeed."""
-        return self._play(job, job.turns, "")
+        """The steps of a job. It ends after a turn that did not succeed.
+
+        This call never pauses, and writes a plain prompt at once: several in a row cost far less each.
+        """
+        setup = self._setups.get(job.scenario, self._default)  # A trace names scenarios of its own.
+        request = setup.plain_request(job)
+        return _only(request) if request else self._play(setup, job, job.turns, "")
 
     def finish(self, request: Request) -> Request:
         """Apply the workload's system prompt and `chat_template` to a request from the user's own code."""
@@ -77,16 +86,13 @@ class Writer:
             return replace(request, prompt="", messages=[layout.one_message(text, media)], input_tokens=None)
         return replace(request, prompt=text, messages=None, input_tokens=None)
 
-    def _play(self, job: Job, turns: list[Turn], agent: str) -> Conversation:
-        setup = self._setups.get(job.scenario, self._default)  # A trace names scenarios of its own.
+    def _play(self, setup: Setup, job: Job, turns: list[Turn], agent: str) -> Conversation:
         writer = TurnWriter(setup, job, agent)
         record, waited = None, 0.0
         for place, turn in enumerate(turns):
             if turn.agents:
-                began = monotonic()
-                yield Parallel(
-                    [self._play(job, each, f"{agent}{place}.{n} ") for n, each in enumerate(turn.agents)]
-                )
+                began, agents = monotonic(), enumerate(turn.agents)
+                yield Parallel([self._play(setup, job, each, f"{agent}{place}.{n} ") for n, each in agents])
                 waited = monotonic() - began
                 continue
             if turn.pause and (pause := self._pause(turn, record) - waited) > 0:

@@ -31,6 +31,16 @@ def test_prompts_encode_to_the_length_drawn(pair):
         assert len(ids(backend, prompt(writer, tokens, index=tokens))) == tokens
 
 
+def test_a_plain_prompt_is_written_without_a_pause_and_like_any_other():
+    pauses = []
+    writer = Writer(configure(params={"top_k": 1}), Tokenizer(), lambda: pauses.append(1))
+    lengths = [*range(1, 50), 550, 4096, 4096]
+    plain = [converse(writer, Job(tokens, [Turn(tokens, 3)])) for tokens in lengths]
+    assert not pauses
+    assert plain == [converse(writer, Job(tokens, [Turn(tokens, 3, think_time=1)])) for tokens in lengths]
+    assert pauses
+
+
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_a_very_long_prompt_is_exact_and_lets_the_loop_run(kind, tmp_path):
     pauses = []

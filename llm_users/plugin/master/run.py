@@ -29,7 +29,7 @@ from llm_users.plugin.system import off_loop, yield_to_loop
 
 logger = logging.getLogger(__name__)
 
-_TICK, _TEND_EVERY, _SAVE_EVERY, _POLL = 0.1, 0.5, 5.0, 0.02
+_TICK, _TEND_EVERY, _SAVE_EVERY, _POLL = 0.25, 0.5, 5.0, 0.02
 _INTRODUCTION, _PREPARATION = 30.0, 300.0
 """Seconds that a worker has to show its version, and to get ready."""
 _LAST_WORD = 5.0
