@@ -1,19 +1,15 @@
 """`llm-users init`: a commented config and a locustfile, filled in from the server."""
 
-import json
 import sys
 import textwrap
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from llm_users.api import Api, api_names, find_api
+from llm_users.api import api_names
 from llm_users.cli import command_parser
-from llm_users.clients import ServerInfo, check_server, fetch
-from llm_users.clients.apis._openai import api_path
-from llm_users.clients.failures import error_words
-from llm_users.clients.net.address import target_address
-from llm_users.clients.survey import CHECK_TIMEOUT, key_refused
+from llm_users.clients import ServerInfo, check_server
+from llm_users.clients.detect import TRITON_APIS, detect_apis
 from llm_users.config import Target, can_use, load_config, parse_setting
 from llm_users.config.yaml_text import write_yaml
 from llm_users.errors import Exit, InputError
@@ -22,10 +18,8 @@ from llm_users.text import printable
 CONFIG = Path("load-test.yaml")
 LOCUSTFILE = Path("locustfile.py")
 USER_CLASS = "from llm_users import LLMUser\nclass Model(LLMUser): pass\n"
-TRITON_APIS = ("triton-hf", "triton-vllm", "triton-trtllm")
-"""Tried in this order on a server that turns out to be Triton."""
 TEMPLATE_TOKENS = 50
-"""Room left in a prompt for the chat template and special tokens."""
+"""Tokens left free in a prompt for the chat template and special tokens."""
 
 _TEXT = """\
 # Run it with `llm-users run {name}`; add --web for Locust's web UI.
@@ -110,7 +104,8 @@ def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
     elif str(settings["target.url"]).lower().startswith(("grpc://", "grpcs://")):
         apis = TRITON_APIS
     else:
-        apis = _detect(_target(settings))
+        _check(_target(settings))  # Explains a dead URL, and waits for a server that is waking.
+        apis = detect_apis(_target(settings))
     errors = []
     for api in apis:
         target = _target(settings | {"target.api": api})
@@ -120,43 +115,6 @@ def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
             errors.append(error)
     # That Triton's model suits some other API is the least useful thing to say.
     raise min(errors, key=lambda error: "the inputs of" in str(error))
-
-
-def _detect(target: Target) -> tuple[str, ...]:
-    """Tell the kind of HTTP server by the pages that it has."""
-    _check(target)  # Explains a dead URL, and waits for a server that is waking.
-    address = target_address(target)
-
-    refusals: list[str] = []
-
-    def page(path: str) -> dict[str, Any]:
-        status, body = fetch(target, address._replace(path=path).url + address.query, CHECK_TIMEOUT)
-        if status == 401:
-            refusals.append(error_words(body))
-        try:
-            return dict(json.loads(body)) if status == 200 else {}
-        except (ValueError, TypeError, RecursionError):
-            return {}
-
-    routes = {name: route for name in api_names() if (route := (find_api(name) or Api()).route)}
-    if named := [name for name, route in routes.items() if address.path.endswith(route)]:
-        return (max(named, key=lambda name: len(routes[name])),)
-    root = address.path.removesuffix("/generate").removesuffix("/generate_stream")
-    if "model_id" in (info := page(f"{root}/info")):
-        kind = str(info.get("model_type"))  # Only Text Embeddings Inference has that key.
-        if "reranker" in kind:
-            return ("tei-rerank",)
-        return ("openai-embeddings",) if "embedding" in kind else ("tgi",)
-    if "data" in page(f"{api_path(target)}/models"):
-        return ("openai-chat",)
-    if "extensions" in page(f"{root}/v2"):
-        return TRITON_APIS
-    if refusals:
-        raise InputError(key_refused(target, f"{address.url} answered 401", refusals[0]))
-    raise InputError(
-        f"{address.url} answers, but not as TGI (/info), an OpenAI-compatible server (/v1/models) or "
-        "Triton (/v2) would. Check the URL, or name the API with --api."
-    )
 
 
 def _config_text(name: Path, target: Target, server: ServerInfo) -> str:

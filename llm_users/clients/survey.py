@@ -131,7 +131,7 @@ class Survey:
         `health` is asked only if the page has no `key`, as some servers generate text to answer it.
         """
         status, body = self._get(path, waits=True)
-        found = _json_object(status, body)
+        found = json_object(status, body)
         if status == 401:
             refusal = f"{self._address.origin}{path} answered 401, so the first requests may be refused too"
             self.warnings.append(key_refused(self.target, refusal, error_words(body)))
@@ -141,7 +141,7 @@ class Survey:
 
     def json(self, path: str) -> dict[str, Any]:
         """The page's JSON object, or an empty one."""
-        return _json_object(*self._get(path))
+        return json_object(*self._get(path))
 
     def metrics_url(self, *paths: str) -> str | None:
         """The URL of the first path with Prometheus text, unless the user has named one."""
@@ -181,7 +181,7 @@ class Survey:
         return status, body
 
 
-def _json_object(status: int, body: bytes) -> dict[str, Any]:
+def json_object(status: int, body: bytes) -> dict[str, Any]:
     try:
         found = json.loads(body) if status == 200 else None
     except (ValueError, RecursionError):
