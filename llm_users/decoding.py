@@ -57,6 +57,15 @@ class TextFile:
     def error(self, line: int, cause: object) -> InputError:
         return InputError(f"{self.path}, line {line}: {cause}")
 
+    def read(self, limit: int, advice: str) -> str:
+        """The whole text, of at most `limit` characters. `advice` ends the message for a longer one."""
+        text = ""
+        for chunk in self.chunks():
+            text += chunk
+            if len(text) > limit:
+                raise InputError(f"{self.path} is larger than {limit:,} bytes, the limit for {advice}")
+        return text
+
     def chunks(self) -> Iterator[str]:
         with self._open() as stream:
             line, chunk = 1, stream.read(_CHUNK).lstrip("\ufeff")

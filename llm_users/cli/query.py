@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llm_users.api import Api, api_names, find_api
 from llm_users.cli import command_parser
 from llm_users.errors import Exit, InputError
-from llm_users.limits import MIB, PROMPT_BYTES
+from llm_users.limits import PROMPT_BYTES
 from llm_users.request import Request
 from llm_users.text import printable
 
@@ -115,14 +115,11 @@ def main(argv: list[str]) -> int:
 def _read(path: str) -> str:
     from llm_users.decoding import TextFile
 
-    file, pieces, size = TextFile(path), [], 0
-    for piece in file.chunks():
-        pieces.append(piece)
-        if (size := size + len(piece)) > PROMPT_BYTES:
-            raise InputError(f"{path} is over {PROMPT_BYTES // MIB} MiB, the limit for a prompt.")
+    file = TextFile(path)
+    prompt = file.read(PROMPT_BYTES, "a prompt. Shorten it.")
     for warning in file.warnings:
         _tell(f"warning: {warning}")
-    return "".join(pieces)
+    return prompt
 
 
 def _ask_nemo(target: "Target", prompt: str, sampling: dict[str, Any], args: argparse.Namespace) -> None:

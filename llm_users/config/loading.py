@@ -75,14 +75,7 @@ def dump_config(config: Config) -> str:
 
 def _read(path: Path) -> Document:
     file = TextFile(path)
-    text = ""
-    for chunk in file.chunks():
-        text += chunk
-        if len(text) > CONFIG_BYTES:
-            raise InputError(
-                f"{path} is larger than {CONFIG_BYTES:,} bytes, the limit for a config. "
-                "Prompts go in a file of their own, named by workload.file."
-            )
+    text = file.read(CONFIG_BYTES, "a config. Prompts go in a file of their own, named by workload.file.")
     try:
         document = read_yaml(text)
     except YamlError as error:

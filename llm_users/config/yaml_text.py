@@ -40,7 +40,7 @@ def read_yaml(text: str) -> Document:
     if "\xa0" in text:  # YAML that was copied from a web page is laid out with non-breaking spaces.
         text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     try:
-        return _Reader(text).document()
+        return _DocumentBuilder(text).document()
     except yaml.MarkedYAMLError as error:
         raise _explain_syntax(error, text.split("\n")) from None
     except (yaml.YAMLError, UnicodeError):
@@ -84,7 +84,7 @@ def _scalar(text: str) -> Any:
     return Bare(text)
 
 
-class _Reader:
+class _DocumentBuilder:
     """Builds the data from the parser's events, so that a limit is met before memory is spent."""
 
     def __init__(self, text: str) -> None:

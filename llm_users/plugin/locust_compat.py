@@ -50,7 +50,10 @@ def check(runner: Runner) -> None:
         (stats, "bucket_response_time"),
         (stats.StatsError, "parse_error"),
         (stats.StatsCSVFileWriter, "stats_writer"),
-        (runner.stats.total, "start_time last_request_timestamp num_reqs_per_sec num_fail_per_sec"),
+        (
+            runner.stats.total,
+            "num_requests start_time last_request_timestamp num_reqs_per_sec num_fail_per_sec",
+        ),
         (runner.stats.total, "response_times total_response_time min_response_time max_response_time"),
     ]
     if isinstance(runner, MasterRunner):

@@ -76,7 +76,7 @@ class Form:
         """What was chosen or typed for the next run. Every other field shows the config's value."""
 
     def fill(self, typed: Mapping[str, str], classes: Sequence[UserClass], shape: Any = None) -> Filled:
-        """The config is read each time, so one that was mended needs no restart."""
+        """The config is read each time, so one that was corrected needs no restart."""
         file = typed.get("llm_config") or next(iter(self._files))
         settings = replace(self.given, file=self._files.get(file))
         try:

@@ -26,7 +26,7 @@ from llm_users.workload.job import Job, Turn
 from llm_users.workload.tools import all_text
 
 
-class _Line(NamedTuple):
+class _LoggedMessage(NamedTuple):
     entry: Entry
     conversation: str
     number: float
@@ -58,7 +58,7 @@ class MessageLog(DataFile):
         groups = (list(lines) for _, lines in groupby(parsed, lambda line: line.conversation))
         return self._parse_all(((*lines[0].entry[:2], lines) for lines in groups), self._job)
 
-    def _line(self, entry: Entry) -> _Line:
+    def _line(self, entry: Entry) -> _LoggedMessage:
         record = self._records.record(entry)
         fields = to_fields(record)
         if (conversation := take(fields, "conversationid")) is None or not fields.get("role"):
@@ -72,10 +72,12 @@ class MessageLog(DataFile):
         if not (isinstance(results, list) and all(isinstance(each, dict) for each in results)):
             raise BadRecord(f"tool_results is {shown(results)}; write a list of `tool_call_id` and `content`")
         messages = [self._dialogues.message(written | each) for each in results]
-        return _Line((*entry[:2], None), as_key(conversation), number, messages, pause, system, tools)
+        return _LoggedMessage(
+            (*entry[:2], None), as_key(conversation), number, messages, pause, system, tools
+        )
 
     def _job(self, entry: Entry) -> Job:
-        lines: list[_Line] = sorted(entry[2], key=lambda line: line.number)
+        lines: list[_LoggedMessage] = sorted(entry[2], key=lambda line: line.number)
         if lines[0].number > 1:
             raise BadRecord(
                 f"conversation {shown(lines[0].conversation)} begins at turn {lines[0].number:g}; "
