@@ -275,7 +275,7 @@ def log_many(request_stats: stats.RequestStats, name: str, kind: str, values: An
         entry.response_times[stats.bucket_response_time(half / 2 + 0.25)] += count
 
 
-def task_errors(runner: Runner) -> list[dict[str, Any]]:
+def task_errors(runner: Runner) -> list[Any]:
     """As on the Exceptions tab, each with `msg`, `traceback` and `count`. No event reaches a master."""
     return list(runner.exceptions.values())
 
