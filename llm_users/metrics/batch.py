@@ -22,6 +22,7 @@ ON_TIME = {
 }
 """The series of the least and the most that a metric may have been, had the tester never been late."""
 SERIES = (*METRICS, "ttft_est_ms", *ON_TIME["least"].values(), *ON_TIME["most"].values())
+_ITL = SERIES.index("itl_ms")
 
 COUNTED_BY: tuple[str, ...] = get_args(CountedBy)
 _COUNTED_BY: dict[str | None, int] = {name: index for index, name in enumerate(COUNTED_BY)}
@@ -102,7 +103,7 @@ class Batch(Columns):
         self.totals = self.live_totals.copy()
         self.totals[self.warmup, len(_WARMUP_COUNTS) :] = 0
         pause()
-        self.owners, self.samples = self._samples(least, most)
+        self._set_samples(self._values(least, most))
 
     def _lateness(self) -> tuple[Floats, Floats]:
         """For each of BOUNDS, the most that our lateness may have added to it, and taken from it."""
@@ -190,8 +191,8 @@ class Batch(Columns):
             "open_ms": np.fmax(self.e2e, 0),
         }
 
-    def _samples(self, least: Floats, most: Floats) -> tuple[Ints, Samples]:
-        """Every value and every gap in one array, each with the index of its record."""
+    def _values(self, least: Floats, most: Floats) -> Floats:
+        """A row for each of SERIES. That of ITL is empty."""
         measured = {
             "ttft_ms": self.ttft,
             "tpot_ms": self.tpot,
@@ -217,17 +218,20 @@ class Batch(Columns):
         table[SERIES.index("ttft_est_ms")] = np.where(
             self.ok & self.probe & ~self._too_long, self.e2e, np.nan
         )
+        return table
 
-        series, owners = np.nonzero(np.isfinite(table))
-        kept = self.timed[self.gap_owners] & self.own_gaps
-        values = np.concatenate((table[series, owners], self.gaps[kept]))
-        series = np.concatenate((series, np.full(len(values) - len(series), SERIES.index("itl_ms"))))
-        return np.concatenate((owners, self.gap_owners[kept])), Samples(series, values)
+    def _set_samples(self, table: Floats) -> None:
+        """Every gap and every value in one array, each with the index of its record. Latencies come first."""
+        known, kept = np.isfinite(table), self.own_gaps_of(self.timed)
+        (series, owners), gaps, gap_owners = np.nonzero(known), self.gaps[kept], self.gap_owners[kept]
+        self.owners: Ints = np.concatenate((gap_owners, owners))
+        self.samples = Samples(
+            np.concatenate((np.full(len(gaps), _ITL), series)), np.concatenate((gaps, table[known]))
+        )
+        self.latencies = slice(len(gaps) + np.count_nonzero(known[: len(LATENCIES)]))
+        self.latency_sums: Floats = np.where(known, table, 0)[: len(LATENCIES)].T
+        """For each record, the sum of its samples of each of LATENCIES."""
+        self.latency_sums[:, _ITL] = np.bincount(gap_owners, gaps, len(self.records))
 
     def samples_of(self, which: Mask) -> Samples:
         return self.samples if which.all() else self.samples.take(np.flatnonzero(which[self.owners]))
-
-    def token_arrivals(self) -> tuple[Floats, Floats]:
-        """When output tokens came, and how many. They are shared evenly over a reply's events."""
-        each = self.tokens_out / (self.gap_counts + 1)
-        return np.concatenate((self.first, self.later)), np.concatenate((each, each[self.gap_owners]))

@@ -25,8 +25,8 @@ from llm_users.record import Flow, Record
 from llm_users.run_info import RunInfo
 
 MOST_TURNS = 32
-_CHUNK, _CHUNK_GAP_BYTES = 256, 40_000
-"""The most that is taken at a time: enough to spread numpy's overhead, yet no step takes over 2 ms."""
+_GAP_BYTES = 160
+"""Gaps of this size are as much work as a record."""
 
 
 class Collector:
@@ -56,10 +56,15 @@ class Collector:
         self._sample = Sample()
         self._last_start = self._last_end = 0.0
 
-    def add(self, records: Sequence[Record], pause: Callable[[], object] = lambda: None) -> None:
-        """`pause` is called about once a millisecond, for an event loop to run. It must not add records."""
-        gap_bytes = sum([len(record.gaps) for record in records])
-        chunks = math.ceil(max(len(records) / _CHUNK, gap_bytes / _CHUNK_GAP_BYTES))
+    def add(
+        self, records: Sequence[Record], pause: Callable[[], object] = lambda: None, at_a_time: int = 1024
+    ) -> None:
+        """`pause` is called between steps, for an event loop to run. It must not add records.
+
+        A step takes up to 7 µs for each of `at_a_time`, and the more there are, the less each costs.
+        """
+        size = max(len(records), sum([len(record.gaps) for record in records]) / _GAP_BYTES)
+        chunks = math.ceil(size / at_a_time)
         for first, last in pairwise(np.linspace(0, len(records), min(chunks, len(records)) + 1, dtype=int)):
             batch = Batch(records[first:last], self.run, self._objectives, self._probing, pause)
             pause()

@@ -116,6 +116,13 @@ class Columns:
         """Which of `gaps` are the server's own, and not explained by a pause of ours."""
         return ~late_gaps_of(self.records, self.gap_counts)
 
+    def own_gaps_of(self, which: Mask) -> Mask | slice:
+        """Picks the server's own gaps of those records. Mostly that is all, which a slice does not copy."""
+        if which.all() and self.own_gaps.all():
+            return slice(None)
+        own: Mask = np.repeat(which, self.gap_counts) & self.own_gaps
+        return own
+
     def longest_gaps(self, which: Mask | slice) -> Floats:
         longest = np.full(len(self.records), -1.0)
         np.maximum.at(longest, self.gap_owners[which], self.gaps[which])

@@ -23,11 +23,14 @@ BUCKETS = 2400
 """From 0.005 to 100 million: in milliseconds, from below our resolution to more than a day."""
 _SMALLEST = 0.005
 _STEP = math.log(1.01)
+_LARGEST = _SMALLEST * math.exp((BUCKETS - 0.5) * _STEP)
 
 
 def buckets_of(values: Floats) -> Ints:
-    position = (np.log(np.maximum(values, _SMALLEST)) - math.log(_SMALLEST)) / _STEP
-    buckets: Ints = np.minimum(position, BUCKETS - 1).astype(np.intp)
+    position = np.log(values.clip(_SMALLEST, _LARGEST))
+    position -= math.log(_SMALLEST)
+    position /= _STEP
+    buckets: Ints = position.astype(np.intp)
     return buckets
 
 

@@ -58,7 +58,7 @@ class Waits:
         for cell in set(zip(scenarios[successes].tolist(), stages[successes].tolist(), strict=True)):
             which = successes & (scenarios == cell[0]) & (stages == cell[1])
             self._count(cell, "first", batch.ttft[which & batch.streamed])
-            self._count(cell, "gap", batch.gaps[which[batch.gap_owners] & batch.own_gaps])
+            self._count(cell, "gap", batch.gaps[batch.own_gaps_of(which)])
             self._count(cell, "whole", batch.e2e[which & (batch.e2e >= 0)])
 
     def _count(self, cell: tuple[int, int], kind: str, waits: Floats) -> None:

@@ -38,25 +38,25 @@ class Counts:
 
     def __init__(self, rows: int, latencies: int) -> None:
         self.table: NDArray[Any] = np.zeros((rows, 1), np.uint32)
-        self._columns = np.zeros((latencies, BUCKETS // _MERGED), np.int16)
+        self._columns = np.zeros((latencies, BUCKETS), np.int16)
         self._used = 1
 
     def add(self, rows: Ints, cells: Ints) -> None:
         """`cells` as in `Samples`."""
-        cells, columns = cells // _MERGED, self._columns.reshape(-1)
-        if not (found := columns[cells]).all():
-            new = np.flatnonzero(np.bincount(cells[found == 0]))
-            columns[new] = np.arange(self._used, self._used + len(new))
+        if not (found := self._columns.take(cells)).all():
+            new = np.flatnonzero(np.bincount(cells[found == 0] // _MERGED))
+            self._columns.reshape(-1, _MERGED)[new] = self._used + np.arange(len(new))[:, None]
             self._used += len(new)
             if (lacking := self._used - self.table.shape[1]) > 0:
                 self.table = np.pad(self.table, ((0, 0), (0, lacking + _SPARE_COLUMNS)))
-            found = columns[cells]
+            found = self._columns.take(cells)
         np.add.at(self.table.reshape(-1), rows * self.table.shape[1] + found, np.uint32(1))
 
     def of(self, latency: int, rows: slice | Ints) -> tuple[NDArray[np.uint32], int]:
         """The counts from its lowest bucket to its highest, and which the lowest is."""
-        used = np.flatnonzero(self._columns[latency]).tolist() or [0]
-        return self.table[rows][:, self._columns[latency, used[0] : used[-1] + 1]], used[0]
+        columns = self._columns[latency, ::_MERGED]
+        used = np.flatnonzero(columns).tolist() or [0]
+        return self.table[rows][:, columns[used[0] : used[-1] + 1]], used[0]
 
 
 class Slices:
@@ -91,16 +91,16 @@ class Slices:
         return slice(round(max(begin, 0) / self.width), min(round(max(end, 0) / self.width), self.used))
 
     def rows(self, times: Floats) -> Ints:
-        rows: Ints = np.maximum(np.minimum(times / self.width, self.used - 1), 0).astype(np.intp)
+        rows: Ints = (times * (1 / self.width)).clip(0, self.used - 1).astype(np.intp)
         return rows
 
 
 def _add_latencies(batch: Batch, counts: Counts, sums: Floats, rows: Ints, which: Mask) -> None:
-    samples = batch.samples
-    keep = np.flatnonzero((samples.series < len(LATENCIES)) & which[batch.owners])
-    rows = rows[batch.owners[keep]]
-    counts.add(rows, samples.cells[keep])
-    np.add.at(sums.reshape(-1), rows * len(LATENCIES) + samples.series[keep], samples.values[keep])
+    owners, cells = batch.owners[batch.latencies], batch.samples.cells[batch.latencies]
+    if not which.all():
+        owners, cells = owners[kept := which[owners]], cells[kept]
+    counts.add(rows.take(owners), cells)
+    add_rows(sums, rows[which], batch.latency_sums[which])
 
 
 def quantile(counts: NDArray[Any], share: float | Floats, *, first: int, smooth: bool = False) -> Floats:
@@ -136,9 +136,10 @@ class Timeline:
         _add_latencies(batch, self.counts, self.sums, starts, batch.measured)
         add_rows(self.totals, starts, batch.totals[:, _OUTCOMES])
         np.add.at(self.completed, ends[batch.ok], 1.0)
-        times, tokens = batch.token_arrivals()
-        np.add.at(self.tokens_out, slices.rows(times), tokens)
-        np.add.at(self.tokens_in, slices.rows(batch.first), batch.tokens_in)
+        firsts, each = slices.rows(batch.first), batch.tokens_out / (batch.gap_counts + 1)
+        np.add.at(self.tokens_in, firsts, batch.tokens_in)
+        np.add.at(self.tokens_out, firsts, each)  # Tokens are shared evenly over a reply's events.
+        np.add.at(self.tokens_out, slices.rows(batch.later), np.repeat(each, batch.gap_counts))
         for sign, where, when in ((1.0, starts, batch.start), (-1.0, ends, batch.end)):
             np.add.at(self.opened, where, sign)
             np.add.at(self.opened_at, where, sign * when)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _WEB = "locust.web"
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _web_ui(*args: Any, **kwargs: Any) -> Any:
@@ -34,8 +34,12 @@ def _import_locust() -> None:
 
 # numpy would start a thread for each core, which spins for a while and which we give no work.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# With one heap for all threads, streams can use what loading the tokenizer has freed.
 with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
-    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    _mallopt = ctypes.CDLL(None).mallopt
+    # With one heap for all threads, streams can use what loading the tokenizer has freed.
+    _mallopt(_M_ARENA_MAX, 1)
+    # The tally's arrays would be handed back after each batch, and be faulted in again for the next.
+    _mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 if "locust" not in sys.modules:
     _import_locust()

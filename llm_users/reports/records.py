@@ -16,7 +16,7 @@ from llm_users.text import one_line
 
 T = TypeVar("T")
 
-_BATCH = 256
+_BATCH = 500
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _LARGEST = 1e11
 

@@ -33,7 +33,7 @@ def test_prompts_encode_to_the_length_drawn(pair):
 
 def test_a_plain_prompt_is_written_without_a_pause_and_like_any_other():
     pauses = []
-    writer = Writer(configure(params={"top_k": 1}), Tokenizer(), lambda: pauses.append(1))
+    writer = Writer(configure(), Tokenizer(), lambda: pauses.append(1))
     lengths = [*range(1, 50), 550, 4096, 4096]
     plain = [converse(writer, Job(tokens, [Turn(tokens, 3)])) for tokens in lengths]
     assert not pauses

@@ -48,7 +48,7 @@ class Results:
         self._tallying, self._finished = Semaphore(), False
         self._batch_is_full = Event()
         # In a single process, the loop must also read tokens.
-        self._pause = yield_to_loop if LOCAL in workers.all else gevent.sleep
+        self._pace = (yield_to_loop, 256) if LOCAL in workers.all else (gevent.sleep, 1024)
 
     def add(self, batch: Batch) -> None:
         for record, fingerprint in zip(batch.records, batch.fingerprints, strict=True):
@@ -73,7 +73,7 @@ class Results:
         """Brought up to date, while other greenlets run."""
         with self._tallying:
             records, flows, self._untallied, self._flows = self._untallied, self._flows, [], []
-            self._tally.add(records, self._pause)
+            self._tally.add(records, *self._pace)
             self._tally.add_flows(flows)
         return self._tally
 
