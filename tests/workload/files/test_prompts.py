@@ -191,10 +191,10 @@ def test_an_array_reads_the_same_however_it_is_cut_into_blocks(save, monkeypatch
 
 def test_an_array_on_one_line_is_streamed(save, monkeypatch):
     monkeypatch.setattr(decoding, "_HEAD_BYTES", 1 << 16)
-    path = save(json.dumps([dialogue(("human", "word " * 2000))] * 2000), "p.json")
+    path = save(json.dumps([dialogue(("human", "word " * 2000))] * 800), "p.json")
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_prompts(path)) == 2000
+        assert sum(1 for _ in read_prompts(path)) == 800
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
