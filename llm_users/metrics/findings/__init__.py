@@ -38,7 +38,7 @@ def find(read: Callable[[], Iterable[Sequence[Record]]], summary: Json, config: 
     rows = sample.rows
     found = [silence.find(rows, summary), pauses.find(), held_back.find(rows, summary)]
     for target in groups(rows["target"]):
-        own = rows.take(target)
+        own = rows if len(target) == len(rows) else rows.take(target)
         found += [ttft.find(own, summary), cache_misses.find(own, summary), slow_replica.find(own, servers)]
     worst: dict[str, Finding] = {}
     for finding in sorted(filter(None, found), key=lambda finding: -finding.lost_ms):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from llm_users.metrics.findings.finding import Finding, median, share, time
-from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.rows import Rows, pick
 from llm_users.metrics.histogram import Json, Mask
 
 LEAST_MISSES = 5
@@ -11,6 +11,7 @@ LEAST_SHARE = 0.1
 """Of the input, and of TTFT."""
 ROUNDING_TOKENS = 128
 """Servers cache whole blocks, of up to this size."""
+_FIELDS = ("input", "cached", "ideal", "age_s", "ttft", "prefill", "slope", "slope_limit")
 _USUAL_REMEDY = (
     "Give the cache more memory or, behind a router, keep each conversation on one replica "
     "(target.session_header)."
@@ -18,7 +19,7 @@ _USUAL_REMEDY = (
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    rows = rows.compress(~np.isnan(rows["ideal"] + rows["input"]) & rows["served"])
+    rows = pick(rows, ~np.isnan(rows["ideal"] + rows["input"]) & rows["served"], *_FIELDS)
     if not rows["input"].sum():
         return None
     if np.isnan(rows["cached"]).all():

@@ -1,7 +1,7 @@
 """Streams that something on the way collects and passes on in bursts."""
 
 from llm_users.metrics.findings.finding import Finding, median, share, time
-from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.rows import Rows, pick
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.hung import SILENCE_MS
 
@@ -11,8 +11,7 @@ LEAST_DELAY_MS = 50.0
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    streams = rows.compress(rows["streamed"])
-    held = streams[streams["held"]]
+    streams, held = pick(rows, rows["streamed"], "tpot"), rows.compress(rows["streamed"] & rows["held"])
     # Requests that were sent into a silence may be answered in a burst, but most of those are slow.
     silent = (summary.get("silence") or {}).get("share") or 0
     slow = int((held["end"] - held["start"] >= SILENCE_MS).sum())

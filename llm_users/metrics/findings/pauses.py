@@ -6,7 +6,7 @@ import numpy as np
 
 from llm_users.metrics.findings.finding import Finding, quantile, share, time
 from llm_users.metrics.findings.overlap import PrefillWork, ends_with_first_token
-from llm_users.metrics.findings.rows import Rows, groups, open_weight
+from llm_users.metrics.findings.rows import Rows, groups, open_weight, pick
 from llm_users.metrics.histogram import Floats, Json
 from llm_users.metrics.wording import plural
 
@@ -56,7 +56,9 @@ class Pauses:
         for places in groups(servers):
             own = rows["server"] == servers[places[0]]
             measured = rows["measured"][gaps["row"][places]]
-            self._add_server(rows.compress(own), rows.compress(own & streams), gaps[places], measured)
+            self._add_server(
+                rows.compress(own), pick(rows, own & streams, "first", "last"), gaps[places], measured
+            )
 
     def _add_server(self, rows: Rows, streams: Rows, gaps: Rows, measured: Floats) -> None:
         starts, ends = _shared(streams, gaps)

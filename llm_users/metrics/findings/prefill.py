@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_users.metrics.findings.finding import quantile
-from llm_users.metrics.findings.rows import Rows, groups, open_at
+from llm_users.metrics.findings.rows import Rows, groups, open_at, pick
 from llm_users.metrics.histogram import Floats, Ints
 
 LEAST_ROWS = 6
@@ -17,6 +17,7 @@ LEAST_WAIT_MS = 25.0
 """Any request may wait about this long, for the step that is being decoded."""
 _MOST_ROWS = 2000
 _SLOTS_TRIED = 16
+_FITTED_TO = ("start", "first", "last", "end", "ttft", "uncached", "open")
 
 
 class Line(NamedTuple):
@@ -144,7 +145,8 @@ class Prefill:
         for own in groups(rows["server"]):
             rows["open"][own] = open_at(rows["start"][own], rows["end"][own])
             server, tokens = int(rows["server"][own[0]]), rows["uncached"][own]
-            fit, before = _fit(rows.take(own[rows["served"][own]])), self._fits.get(server)
+            served = pick(rows, (rows["server"] == server) & rows["served"], *_FITTED_TO)
+            fit, before = _fit(served), self._fits.get(server)
             if before and (not fit or fit[0].at(tokens).mean() > 1.5 * before[0].at(tokens).mean()):
                 fit = before
             if not fit:

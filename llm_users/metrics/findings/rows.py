@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from llm_users.config import Config
 from llm_users.metrics.columns import table_of
 from llm_users.metrics.findings.gaps import read_gaps
-from llm_users.metrics.histogram import Floats, Ints
+from llm_users.metrics.histogram import Floats, Ints, Mask
 from llm_users.record import TOUCHED_MS, Record
 
 WINDOW_ROWS = 50_000
@@ -109,10 +109,25 @@ def windows(batches: Iterable[Sequence[Record]], servers: Servers) -> Iterator[t
         long_gaps.append(gaps)
         count, gap_count = count + len(rows), gap_count + len(gaps)
         if count >= WINDOW_ROWS or gap_count >= WINDOW_GAPS:
-            yield np.concatenate(tables), np.concatenate(long_gaps)
-            tables, long_gaps, count, gap_count = [], [], 0, 0
+            yield _joined(tables), _joined(long_gaps)
+            count = gap_count = 0
     if tables:
-        yield np.concatenate(tables), np.concatenate(long_gaps)
+        yield _joined(tables), _joined(long_gaps)
+
+
+def _joined(tables: list[Rows]) -> Rows:
+    """Empties the list, so that a window is held only once."""
+    joined = np.concatenate(tables)
+    tables.clear()
+    return joined
+
+
+def pick(rows: Rows, which: Mask, *fields: str) -> Rows:
+    """A copy of some rows with only those fields, which is far smaller and quicker than one with all."""
+    picked = np.empty(np.count_nonzero(which), [(name, ROW[name]) for name in fields])
+    for name in fields:
+        picked[name] = rows[name][which]
+    return picked
 
 
 def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
@@ -164,4 +179,6 @@ class RowSample:
     def add(self, rows: Rows) -> None:
         keys = np.concatenate((self._keys, self._random.random(len(rows))))
         kept = np.sort(np.argsort(keys)[:SAMPLE_ROWS])
-        self.rows, self._keys = np.concatenate((self.rows, rows)).take(kept), keys[kept]
+        self.rows, self._keys = np.concatenate((self.rows, rows)) if len(self.rows) else rows, keys[kept]
+        if len(kept) < len(keys):
+            self.rows = self.rows.take(kept)

@@ -4,16 +4,28 @@ import numpy as np
 
 from llm_users.metrics.findings.finding import Finding, median, quantile, share, time
 from llm_users.metrics.findings.prefill import LEAST_WAIT_MS
-from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.rows import Rows, pick
 from llm_users.metrics.histogram import Json, Mask
 
 LEAST_REQUESTS = 10
 LEAST_WAIT_SHARE = 0.25
 LONG_PREFILL_MS = 300.0
+_FIELDS = (
+    "ttft",
+    "prefill",
+    "uncached",
+    "slope",
+    "slope_limit",
+    "spread",
+    "slots",
+    "open",
+    "server",
+    "stage",
+)
 
 
 def find(rows: Rows, summary: Json) -> Finding | None:
-    rows = rows.compress(~np.isnan(rows["ttft"] + rows["prefill"]))
+    rows = pick(rows, ~np.isnan(rows["ttft"] + rows["prefill"]), *_FIELDS)
     if len(rows) < LEAST_REQUESTS:
         return None
     ttft, tokens = float(rows["ttft"].mean()), float(rows["uncached"].mean())
