@@ -202,6 +202,28 @@ class Model(LLMUser):
     assert run.summary["requests"]["sent"] == len(run.records) > 0
 
 
+def test_a_reader_of_the_tally_may_be_killed_and_locusts_web_ui_loads_on_demand(runs, simulator):
+    code = """
+import sys, locust
+from llm_users.plugin.hooks import FRONT_DOOR
+
+assert "flask" not in sys.modules
+assert isinstance(locust.web.WebUI, type)
+
+class Model(LLMUser):
+    @task
+    def ask(self):
+        self.client.generate("Hello", 2)
+        for _ in range(10):
+            reader = gevent.spawn(lambda: FRONT_DOOR.master.run.tally)
+            gevent.sleep(0.002)
+            reader.kill()
+"""
+    config = runs.config(simulator(*QUICK).url, load={"users": 2, "requests": 20, "ramp": 0})
+    run = runs.run(config, "-f", runs.write("own.py", IMPORTS + code)).wait(0)
+    assert run.summary["requests"]["ok"] == len(run.records) == 20
+
+
 def test_a_locust_without_what_we_rely_on_is_named_at_start_up(runs):
     code = "import locust.stats\ndel locust.stats.bucket_response_time\nclass Model(LLMUser):\n    pass\n"
     output = locust(runs, None, code).wait(2).output

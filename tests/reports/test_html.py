@@ -1,11 +1,13 @@
 import re
+import shutil
+import tempfile
 
 import pytest
 
 from llm_users.config import dump_config
 from llm_users.metrics.compare import Result
 from llm_users.metrics.wording import number
-from llm_users.reports.html import render, render_comparison
+from llm_users.reports.html import render, render_comparison, templates
 from llm_users.run_info import WorkerInfo
 from tests.support.pages import Page
 from tests.support.records import START, failure, record, run_of, synthetic_run
@@ -20,6 +22,24 @@ def swept():
 
 def verdict_class(page):
     return next(attrs["class"] for _, attrs in page.tags if attrs.get("class", "").startswith("verdict"))
+
+
+def test_compiled_templates_are_kept_where_they_can_be_and_change_nothing(tmp_path, monkeypatch):
+    def afresh():
+        templates.cache_clear()
+        return templates()
+
+    run = run_of([record()])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    afresh()
+    page = report_of(run)
+    monkeypatch.setattr(afresh(), "compile", None)
+    assert report_of(run) == page
+    afresh()
+    shutil.rmtree(tmp_path)
+    assert report_of(run) == page  # It cannot write there.
+    afresh()
+    assert report_of(run) == page  # It has no folder.
 
 
 def test_the_verdict_comes_first_and_the_sections_in_order(swept):

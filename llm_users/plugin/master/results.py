@@ -1,11 +1,11 @@
 """What is kept of a run: its folder, its tally and run.json."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gevent
 import msgspec
-from gevent.event import Event
 from gevent.lock import Semaphore
 
 from llm_users import __version__
@@ -23,11 +23,21 @@ from llm_users.reports.server_metrics import cached_share
 from llm_users.run_info import RunInfo
 
 _BATCH = 700
+"""Records that wait for the tally while nobody asks for it, as a few cost nearly as much as many."""
 _LONG_RUN = 10_000
 
 
 class Results:
-    def __init__(self, prepared: Prepared, settings: Settings, schedule: Schedule, workers: Workers) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        settings: Settings,
+        schedule: Schedule,
+        workers: Workers,
+        spawn: Callable[[Callable[[], None]], Any],
+    ) -> None:
+        """`spawn` gives a greenlet that is never killed, and whose failure fails the run."""
+        self._spawn = spawn
         self._prepared, self._schedule, self._workers = prepared, schedule, workers
         self.folder = ResultsFolder.create(settings.out, prepared.config)
         self.info = RunInfo(
@@ -45,8 +55,7 @@ class Results:
         self._untallied: list[Record] = []
         self._flows: list[Flow] = []
         self._prefixes = PrefixTree()
-        self._tallying, self._finished = Semaphore(), False
-        self._batch_is_full = Event()
+        self._tallying = Semaphore()
         # In a single process, the loop must also read tokens.
         self._pace = (yield_to_loop, 256) if LOCAL in workers.all else (gevent.sleep, 1024)
 
@@ -62,26 +71,24 @@ class Results:
             self.folder.add_flows(batch.flows)
         self._untallied += batch.records
         self._flows += batch.flows
-        if len(self._untallied) + len(self._flows) >= _BATCH:
-            self._batch_is_full.set()
+        if len(self._untallied) + len(self._flows) >= _BATCH and not self._tallying.locked():
+            self._spawn(self._catch_up)
 
     def add_sample(self, sample: dict[str, Any]) -> None:
         self.server_samples.append(sample)
         self.folder.append_server(sample)
 
     def tally(self) -> Tally:
-        """Brought up to date, while other greenlets run."""
+        """Brought up to date in a greenlet of its own, as a caller that is killed would lose half a batch."""
+        if self._untallied or self._flows or self._tallying.locked():
+            self._spawn(self._catch_up).join()
+        return self._tally
+
+    def _catch_up(self) -> None:
         with self._tallying:
             records, flows, self._untallied, self._flows = self._untallied, self._flows, [], []
             self._tally.add(records, *self._pace)
             self._tally.add_flows(flows)
-        return self._tally
-
-    def keep_tallying(self) -> None:
-        """Until the results are finished. A batch costs little more than one record, so it waits for one."""
-        while self._batch_is_full.wait() and not self._finished:
-            self._batch_is_full.clear()
-            self.tally()
 
     def save(self, warnings: list[str]) -> None:
         info, schedule = self.info, self._schedule
@@ -97,9 +104,7 @@ class Results:
 
     def finish(self, search: dict[str, Any] | None) -> dict[str, Any]:
         """Write the reports, and give the summary."""
-        self._finished = True
-        self._batch_is_full.set()
-        tally = self.tally()
+        tally, self._prefixes = self.tally(), PrefixTree()  # The findings need its memory.
         self.info.server_cached_share = cached_share(self.server_samples, self.info.measured_from)
         return_memory()
         write = partial(self.folder.finish, tally, search)

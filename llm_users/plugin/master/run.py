@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -165,7 +166,8 @@ class Run:
 
     def begin(self, settings: Settings) -> None:
         """Once the schedule is drawn up."""
-        self.results = results = Results(self._prepared, settings, self.schedule, self.workers)
+        spawn = partial(gevent.spawn, self._guarded)
+        self.results = results = Results(self._prepared, settings, self.schedule, self.workers, spawn)
         self.folder, self.info = results.folder, results.info
         self.server_samples = results.server_samples
         self.running = True
@@ -173,7 +175,6 @@ class Run:
         self.publish()
         self._spawn(self._deal)
         self._spawn(self._tend)
-        gevent.spawn(self._guarded, results.keep_tallying)  # Never killed, which could lose half a batch.
         self._fleet.count_from(self.schedule.start, afresh=False)
         pages = self._prepared.servers[messages.MAIN_TARGET].metrics_urls
         replicas = [each for each in self.config.target.replicas if each.url in pages]
