@@ -69,7 +69,7 @@ class Batch(Columns):
         probing: bool,
         pause: Callable[[], object],
     ) -> None:
-        super().__init__(records, run.start)
+        super().__init__(records, run.start, pause)
         pause()
         # NeMo gives a whole batch the length of its first request, so probes and others swap lengths.
         self._too_long = self.ok & self.probe & (self.output > 1)
@@ -81,12 +81,12 @@ class Batch(Columns):
         self.tokens_out: Floats = np.fmax(self.output, 0) * self._yields
 
         least, most = self._lateness()
-        which = [objectives.index.get(record.scenario, 0) for record in records]
-        self.objective: Ints = np.array(which, np.intp)
-        self.standing = objectives.standing(self, which, least, most)
+        self.objective = self.numbered("scenario", lambda name: objectives.index.get(name, 0))
+        self.standing = objectives.standing(self, self.objective, least, most)
         misses = self.standing.misses & self.ordinary & (self.ok | self.cut_off)
         self.missed: Mask = misses.any(axis=0)
         self._good = self.timed & ~self.missed & ~self.standing.unproven & ~self.standing.exempt
+        pause()
 
         end = math.inf if run.measured_to is None else run.measured_to - run.start
         work = self.work_between(run.measured_from - run.start, end)
@@ -163,7 +163,7 @@ class Batch(Columns):
         asked = timed & (self.requested > 0) & (self.output >= 0)
         generates = timed & np.isnan(self.items)
         cut = timed & (self.input < np.minimum(_CUT_SHARE * self.prompt, self.prompt - _CUT_TOKENS))
-        counted_by = np.array([_COUNTED_BY.get(record.counted_by, -1) for record in self.records])
+        counted_by = self.numbered("counted_by", lambda name: _COUNTED_BY.get(name, -1))
         return {
             "asked": np.where(asked, self.requested, 0),
             "answered": self.tokens_out * asked,

@@ -25,7 +25,7 @@ from llm_users.record import Flow, Record
 from llm_users.run_info import RunInfo
 
 MOST_TURNS = 32
-_GAP_BYTES = 160
+_GAP_BYTES = 80
 """Gaps of this size are as much work as a record."""
 
 
@@ -57,11 +57,11 @@ class Collector:
         self._last_start = self._last_end = 0.0
 
     def add(
-        self, records: Sequence[Record], pause: Callable[[], object] = lambda: None, at_a_time: int = 1024
+        self, records: Sequence[Record], pause: Callable[[], object] = lambda: None, at_a_time: int = 2048
     ) -> None:
         """`pause` is called between steps, for an event loop to run. It must not add records.
 
-        A step takes up to 7 µs for each of `at_a_time`, and the more there are, the less each costs.
+        A step takes up to 4 µs for each of `at_a_time`, and the more there are, the less each costs.
         """
         size = max(len(records), sum([len(record.gaps) for record in records]) / _GAP_BYTES)
         chunks = math.ceil(size / at_a_time)
@@ -74,12 +74,12 @@ class Collector:
         self._flows.add(flows, self.run.start)
 
     def _add(self, batch: Batch, pause: Callable[[], object]) -> None:
-        records, everything = batch.records, np.ones(len(batch.records), bool)
+        everything = np.ones(len(batch.records), bool)
         keys = {
-            "scenario": self._scenario_names.number_all([record.scenario for record in records]),
-            "url": self._url_names.number_all([record.url or "" for record in records]),
-            "turn": np.minimum([record.turn for record in records], MOST_TURNS),
-            "stage": np.array([-1 if record.stage is None else record.stage for record in records]),
+            "scenario": batch.numbered("scenario", self._scenario_names.number),
+            "url": batch.numbered("url", lambda url: self._url_names.number(url or "")),
+            "turn": batch.numbered("turn", lambda turn: min(turn, MOST_TURNS)),
+            "stage": batch.numbered("stage", lambda stage: -1 if stage is None else stage),
         }
         for name, breakdown in self._breakdowns.items():
             breakdown.add(batch, keys[name])
@@ -93,8 +93,8 @@ class Collector:
         errors = self._details.add(batch)
         pause()
         self._timeline.add(batch, errors)
-        self._recent.add(batch, errors)
         pause()
+        self._recent.add(batch, errors)
         self._waits.add(batch, keys["scenario"], keys["stage"])
         self._silence.add(batch)
         self._cache_ages.add(batch)

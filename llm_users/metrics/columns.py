@@ -1,11 +1,12 @@
 """A list of records as numpy columns, and when the tokens of each arrived."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from operator import attrgetter
+from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from llm_users.metrics.histogram import Floats, Ints, Mask
 from llm_users.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
@@ -22,19 +23,27 @@ _FIELDS = (
 )
 
 
-def table_of(records: Sequence[Record], fields: Sequence[str]) -> Floats:
-    """A row for each field. Most hold one value throughout, which is far quicker to see than to convert."""
-    table = np.empty((len(fields), len(records)))
-    for index, values in enumerate(zip(*map(attrgetter(*fields), records), strict=True)):
+Fields = Mapping[str, tuple[Any, ...]]
+"""For each field of Record, the values of several records."""
+
+
+def fields_of(records: Sequence[Record]) -> Fields:
+    return dict(zip(Record.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True))
+
+
+def table_of(fields: Fields, names: Sequence[str]) -> Floats:
+    """A row for each name. Most hold one value throughout, which is far quicker to see than to convert."""
+    table = np.empty((len(names), len(fields["start"])))
+    for index, values in enumerate(map(fields.__getitem__, names)):
         table[index] = (
             values[0] if values[0] is values[-1] and values.count(values[0]) == len(values) else values
         )
     return table
 
 
-def gaps_of(records: Sequence[Record]) -> tuple[Floats, Ints]:
+def gaps_of(fields: Fields) -> tuple[Floats, Ints]:
     """All their gaps in a row, and how many each has."""
-    packed = [record.gaps for record in records]
+    packed = fields["gaps"]
     gaps, counts = unpack_gaps(b"".join(packed)), np.fromiter(map(len, packed), np.intp, len(packed)) // 2
     if counts.sum() != len(gaps):  # A long gap takes more than one word.
         for index, each in enumerate(packed):
@@ -43,9 +52,9 @@ def gaps_of(records: Sequence[Record]) -> tuple[Floats, Ints]:
     return gaps, counts
 
 
-def late_gaps_of(records: Sequence[Record], counts: Ints) -> Mask:
+def late_gaps_of(fields: Fields, counts: Ints) -> Mask:
     """Which of `gaps_of` a pause of ours explains."""
-    late, marks = np.zeros(counts.sum(), bool), [record.late_gaps for record in records]
+    late, marks = np.zeros(counts.sum(), bool), fields["late_gaps"]
     if any(marks):
         places = np.fromiter(chain.from_iterable(marks), np.intp)
         owners = np.repeat(np.arange(len(marks)), list(map(len, marks)))
@@ -60,9 +69,10 @@ class Columns:
     Durations are in milliseconds. `start`, `first`, `last` and `end` are seconds since the load began.
     """
 
-    def __init__(self, records: Sequence[Record], began: float) -> None:
-        self.records = records
-        table = table_of(records, _FIELDS)
+    def __init__(self, records: Sequence[Record], began: float, pause: Callable[[], object]) -> None:
+        self.records, self.fields = records, fields_of(records)
+        table = table_of(self.fields, _FIELDS)
+        pause()
         start, self.ttft, self.tpot, self.e2e, self.answer, self.connect, silent = table[:7]
         self.lag, late, late_first, late_last, self.idle = table[7:12]
         self.input, self.prompt, self.cached, self.ideal, self.prefix_age = table[12:17]
@@ -71,7 +81,7 @@ class Columns:
         self.warmup, self.touched, self.buffered, self.held, self.retried, self.probe = table[24:30] > 0
         self.no_text: Mask = table[30] > 0
 
-        status = np.frombuffer(bytes([STATUSES.index(record.status) for record in records]), np.uint8)
+        status = np.frombuffer(bytes(map(STATUSES.index, self.fields["status"])), np.uint8)
         self.ok, self.failed, self.cut_off, self.dropped = status == np.arange(len(STATUSES))[:, None]
         self.measured: Mask = ~self.warmup
         self.sent: Mask = ~self.dropped
@@ -88,7 +98,7 @@ class Columns:
         self.late_first: Floats = np.where(unplaced, late, late_first)
         self.late_last: Floats = np.where(unplaced, late, late_last)
 
-        self.gaps, counts = gaps_of(records)
+        self.gaps, counts = gaps_of(self.fields)
         self.gap_counts: Ints = counts
         self.gap_owners: Ints = np.repeat(np.arange(len(records)), counts)
         firsts = np.cumsum(counts) - counts
@@ -106,15 +116,23 @@ class Columns:
         self.silent: Floats = np.where(silent >= 0, silent, np.fmax(self.end - heard, 0) * 1000)
         """How long the server had sent nothing when the request ended."""
 
+    def numbered(self, field: str, number: Callable[[Any], int]) -> Ints:
+        """`number` of each record's value. It is called once for each that differs, in their order."""
+        values = self.fields[field]
+        if values.count(values[0]) == len(values):
+            return np.full(len(values), number(values[0]), np.intp)
+        numbers = {value: number(value) for value in dict.fromkeys(values)}
+        return np.fromiter(map(numbers.__getitem__, values), np.intp, len(values))
+
     def _has_error(self, names: tuple[str, ...]) -> Mask:
         if self.ok.all():
             return np.zeros(len(self.records), bool)
-        return np.array([record.error in names for record in self.records])
+        return np.array([error in names for error in self.fields["error"]])
 
     @cached_property
     def own_gaps(self) -> Mask:
         """Which of `gaps` are the server's own, and not explained by a pause of ours."""
-        return ~late_gaps_of(self.records, self.gap_counts)
+        return ~late_gaps_of(self.fields, self.gap_counts)
 
     def own_gaps_of(self, which: Mask) -> Mask | slice:
         """Picks the server's own gaps of those records. Mostly that is all, which a slice does not copy."""

@@ -3,11 +3,12 @@
 import heapq
 import re
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 
 from llm_users.metrics.batch import Batch
-from llm_users.metrics.histogram import Ints, Json
+from llm_users.metrics.histogram import Json
 from llm_users.record import Record
 from llm_users.text import one_line
 
@@ -39,9 +40,8 @@ class Names:
             self.numbers.setdefault(name, len(self.numbers))
         return name
 
-    def number_all(self, names: list[str]) -> Ints:
-        numbers = {name: self.numbers[self.kept(name)] for name in dict.fromkeys(names)}
-        return np.fromiter(map(numbers.__getitem__, names), np.intp, len(names))
+    def number(self, name: str) -> int:
+        return self.numbers[self.kept(name)]
 
 
 def commonest(counts: Counter[str]) -> dict[str, int]:
@@ -83,7 +83,8 @@ class Details:
 
     def add(self, batch: Batch) -> list[tuple[int, str]]:
         """Gives the place and the name of each failure."""
-        seen = Counter((r.finish_reason, r.no_tpot, r.status) for r in batch.records if not r.warmup)
+        ends = zip(*map(batch.fields.__getitem__, ("finish_reason", "no_tpot", "status")), strict=True)
+        seen = Counter(compress(ends, batch.measured.tolist()))
         for (reason, no_tpot, status), count in seen.items():
             if reason:
                 self.finish_reasons[reason := self._reason_names.kept(reason)] += count

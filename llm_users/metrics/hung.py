@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +56,7 @@ class Waits:
 
     def add(self, batch: Batch, scenarios: Ints, stages: Ints) -> None:
         successes = batch.timed & batch.measured
-        for cell in set(zip(scenarios[successes].tolist(), stages[successes].tolist(), strict=True)):
+        for cell in product(set(scenarios[successes].tolist()), set(stages[successes].tolist())):
             which = successes & (scenarios == cell[0]) & (stages == cell[1])
             self._count(cell, "first", batch.ttft[which & batch.streamed])
             self._count(cell, "gap", batch.gaps[batch.own_gaps_of(which)])

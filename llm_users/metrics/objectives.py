@@ -6,7 +6,7 @@ import numpy as np
 
 from llm_users.config import Config
 from llm_users.metrics.columns import Columns
-from llm_users.metrics.histogram import Floats, Mask
+from llm_users.metrics.histogram import Floats, Ints, Mask
 
 BOUNDS = ("ttft_ms", "tpot_ms", "e2e_ms", "first_answer_ms", "itl_ms")
 _TTFT, _TPOT, _E2E, _ANSWER, _ITL = range(len(BOUNDS))
@@ -48,9 +48,9 @@ class Objectives:
     def bounded(self, index: int) -> bool:
         return bool(self.limits[index] or self.percentiles[index])
 
-    def standing(self, c: Columns, which: list[int], least: Floats, most: Floats) -> Standing:
+    def standing(self, c: Columns, which: Ints, least: Floats, most: Floats) -> Standing:
         """`least` and `most` are what the tester's lateness may take off each figure, and add to it."""
-        limits, tightest = self._limits[which].T, self._tightest[which].T
+        limits, tightest = self._limits.T.take(which, axis=1), self._tightest.T.take(which, axis=1)
         longest = longest_read = np.full(len(which), np.nan)
         if (self._tightest[:, _ITL] >= 0).any():
             longest, longest_read = c.longest_gaps(c.own_gaps), c.longest_gaps(slice(None))

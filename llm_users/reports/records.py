@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from llm_users.errors import InputError
 from llm_users.record import Flow, Record
@@ -30,7 +31,6 @@ _Line = msgspec.defstruct(
 )
 """Every line has the fields up to `hung`. The later ones are rare, and written only where set."""
 
-_values = attrgetter(*(field.name for field in _FIELDS))
 _amounts = attrgetter(
     *("start", "ttft_ms", "tpot_ms", "e2e_ms", "idle_ms", "turn", "stage"),
     *("input_tokens", "output_tokens", "requested_tokens", "measured_tokens"),
@@ -42,7 +42,7 @@ _flow_decoder = msgspec.json.Decoder(Flow, strict=False)
 
 def encode_records(records: Sequence[Record]) -> bytes:
     """JSON lines, without the replies' text."""
-    return _encoder.encode_lines([_Line(*_values(record)) for record in records])
+    return _encoder.encode_lines([_Line(*astuple(record)[: len(_FIELDS)]) for record in records])
 
 
 def decode_records(lines: bytes) -> list[Record]:

@@ -1,14 +1,12 @@
 """What the gaps between tokens tell of each stream: its long gaps, and whether it came in bursts."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_users.metrics.columns import gaps_of, late_gaps_of
+from llm_users.metrics.columns import Fields, gaps_of, late_gaps_of
 from llm_users.metrics.histogram import Floats, Ints, Mask
-from llm_users.record import Record
 
 TOGETHER_MS = 0.3
 """Events closer than this arrived together."""
@@ -38,9 +36,9 @@ def _read_bursts(gaps: Floats, row: np.void) -> None:
             row["true_gap"] = gaps.sum() / (len(gaps) + 1 - sizes[0])
 
 
-def read_gaps(records: Sequence[Record], rows: NDArray[Any]) -> NDArray[Any]:
+def read_gaps(fields: Fields, rows: NDArray[Any]) -> NDArray[Any]:
     """Fill in the rows' `streamed`, `last` and what tells of bursts, and return the long gaps."""
-    gaps, counts = gaps_of(records)
+    gaps, counts = gaps_of(fields)
     ends = np.cumsum(counts)
     begins = ends - counts
 
@@ -59,8 +57,8 @@ def read_gaps(records: Sequence[Record], rows: NDArray[Any]) -> NDArray[Any]:
     rows["last"] = rows["first"] + total
     rows["true_gap"] = np.nan
     bursty = (separate <= (1 - _HELD_SHARE) * counts) & ((usual >= _HELD_GAP_MS) | (separate == 0))
-    bursty &= [not record.touched for record in records]
-    for row in np.flatnonzero(rows["streamed"] & (bursty | [record.buffered for record in records])):
+    bursty &= ~np.array(fields["touched"])
+    for row in np.flatnonzero(rows["streamed"] & (bursty | fields["buffered"])):
         _read_bursts(gaps[begins[row] : ends[row]], rows[row])
 
     least = np.where(
@@ -77,10 +75,10 @@ def read_gaps(records: Sequence[Record], rows: NDArray[Any]) -> NDArray[Any]:
     long["end"] = long["start"] + gaps[places]
     long["excess"] = gaps[places] - usual[owners]
 
-    marked = late_gaps_of(records, counts)[places]
-    late = np.array([record.late_ms for record in records])
+    marked = late_gaps_of(fields, counts)[places]
+    late = np.array(fields["late_ms"])
     # Records with no id are from before `late_gaps`. There a late read shows as a gap and then a burst.
-    unflagged = np.array([record.id is None for record in records])[owners]
+    unflagged = np.array([each is None for each in fields["id"]])[owners]
     caught_up = ~apart[np.minimum(places + 1, ends[owners] - 1)]
     long["ours"] = marked | (late[owners] > long["excess"] / 2) | (unflagged & caught_up)
     return long

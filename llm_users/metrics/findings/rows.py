@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_users.config import Config
-from llm_users.metrics.columns import table_of
+from llm_users.metrics.columns import fields_of, table_of
 from llm_users.metrics.findings.gaps import read_gaps
 from llm_users.metrics.histogram import Floats, Ints, Mask
 from llm_users.record import TOUCHED_MS, Record
@@ -147,18 +147,18 @@ def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
 
 
 def _rows(records: list[Record], servers: Servers, origin: float) -> tuple[Rows, Rows]:
-    rows = np.zeros(len(records), ROW)
-    *copied, start, late, warmup, probe = table_of(records, _NUMBERS)
+    rows, fields = np.zeros(len(records), ROW), fields_of(records)
+    *copied, start, late, warmup, probe = table_of(fields, _NUMBERS)
     for name, column in zip(_COPIED, copied, strict=True):
         rows[name] = column
     rows["server"], rows["target"] = zip(*map(servers.of, records), strict=True)
-    ok = np.array([record.status == "ok" for record in records])
+    ok = np.array([status == "ok" for status in fields["status"]])
     rows["measured"] = (warmup == 0) & (probe == 0)
     rows["served"] = ok | ~np.isnan(rows["ttft"])
     rows["uncached"] = np.fmax(rows["input"] - np.fmax(rows["cached"], 0), 0)
     rows["start"] = (start - origin) * 1000
     rows["first"], rows["end"] = rows["start"] + rows["ttft"], rows["start"] + rows["e2e"]
-    gaps = read_gaps(records, rows)
+    gaps = read_gaps(fields, rows)
     for name in ("ttft", "tpot", "e2e"):
         span = rows["last"] - rows["first"] if name == "tpot" else rows[name]
         spoiled = ~ok | (late > np.fmax(TOUCHED_MS, span / 10)) | (rows["held"] & (name != "e2e"))

@@ -22,7 +22,7 @@ from llm_users.reports.folder import ResultsFolder
 from llm_users.reports.server_metrics import cached_share
 from llm_users.run_info import RunInfo
 
-_BATCH = 700
+_BATCH = 900
 """Records that wait for the tally while nobody asks for it, as a few cost nearly as much as many."""
 _LONG_RUN = 10_000
 
@@ -57,7 +57,7 @@ class Results:
         self._prefixes = PrefixTree()
         self._tallying = Semaphore()
         # In a single process, the loop must also read tokens.
-        self._pace = (yield_to_loop, 256) if LOCAL in workers.all else (gevent.sleep, 1024)
+        self._pace = (yield_to_loop, 512) if LOCAL in workers.all else (gevent.sleep, 2048)
 
     def add(self, batch: Batch) -> None:
         for record, fingerprint in zip(batch.records, batch.fingerprints, strict=True):
