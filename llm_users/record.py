@@ -2,9 +2,10 @@
 
 import base64
 import json
+import struct
 from collections.abc import Sequence
-from itertools import pairwise
-from struct import pack
+from contextlib import suppress
+from operator import sub
 from typing import Any, Literal
 
 import msgspec
@@ -56,8 +57,9 @@ _FINISHED = (
 )
 
 _TICKS_PER_MS = 100
-_FEW_GAPS = 24
-"""Up to this many are packed sooner without numpy."""
+_to_ticks = (1000.0 * _TICKS_PER_MS).__mul__
+_FEW_GAPS = 300
+"""Up to this many are packed sooner without numpy, whose code is seldom in the CPU's cache."""
 _CARRY = 0xFFFF
 
 
@@ -249,9 +251,10 @@ def pack_gaps(times: Sequence[float]) -> bytes:
     if len(times) < 2:
         return b""
     if len(times) <= _FEW_GAPS:
-        few = [max(0, b - a) for a, b in pairwise([round(time * (1000 * _TICKS_PER_MS)) for time in times])]
-        if max(few) < _CARRY:
-            return pack(f"<{len(few)}H", *few)
+        few = list(map(round, map(_to_ticks, times)))
+        with suppress(struct.error):  # A gap is too long for one word, or negative.
+            if _CARRY not in (short := list(map(sub, few[1:], few))):
+                return struct.pack(f"<{len(short)}H", *short)
     ticks = np.rint(np.asarray(times) * (1000 * _TICKS_PER_MS))
     gaps = np.maximum(ticks[1:] - ticks[:-1], 0)
     if gaps.max() < _CARRY:

@@ -1,5 +1,5 @@
-/* The work for each token, in C: Template is the twin of PythonTemplate in wire/fast_path.py, and
- * SocketReader of PythonSocketReader in net/reader.py. Those say what the methods do, and
+/* The work for each token, in C. Template is the twin of PythonTemplate in wire/fast_path.py, and
+ * SocketReader and Selector are those of the classes in net/reader.py. Those say what the methods do, and
  * tests/clients/test_fast_path.py holds each pair equal. hatch_build.py compiles this, on Linux. */
 
 #define Py_LIMITED_API 0x030B0000
@@ -7,11 +7,14 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
+#include <sys/timerfd.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { TEXT, SAME_TEXT, STRING, NUMBER };
-enum { SMALL_READ = 8 * 1024, LARGE_READ = 256 * 1024 };
+enum { SMALL_READ = 8 * 1024, LARGE_READ = 256 * 1024, MOST_HELD = 16 };
 
 typedef const unsigned char *Cursor; /* Each scanner gives the end of what it matched, or NULL. */
 
@@ -181,16 +184,30 @@ static Cursor scan_chunk(Template *self, Cursor at, Cursor end, char **out) {
     return scan_literal(at, end, "\r\n", 2);
 }
 
-static PyObject *template_match(Template *self, PyObject *data) {
-    char *start, text[SMALL_READ], *text_end = text;
+typedef struct {
     Py_ssize_t size;
-    if (PyBytes_AsStringAndSize(data, &start, &size) < 0) return NULL;
-    Cursor at = (Cursor)start, end = at + size;
-    for (int count = 1; size <= SMALL_READ; count++) {
-        if (!(at = scan_chunk(self, at, end, &text_end))) break;
-        if (at == end) return Py_BuildValue("iN", count, PyBytes_FromStringAndSize(text, text_end - text));
+    char bytes[SMALL_READ];
+} Text;
+
+/* Gives the number of tokens, which is 0 unless they are all of `data`. */
+static int scan_tokens(Template *self, const char *data, Py_ssize_t size, Text *text) {
+    Cursor at = (Cursor)data, end = at + size;
+    char *out = text->bytes;
+    for (int count = 1; size <= SMALL_READ && (at = scan_chunk(self, at, end, &out)); count++) {
+        text->size = out - text->bytes;
+        if (at == end) return count;
     }
-    Py_RETURN_NONE;
+    return 0;
+}
+
+static PyObject *template_match(Template *self, PyObject *data) {
+    char *start;
+    Py_ssize_t size;
+    Text text;
+    if (PyBytes_AsStringAndSize(data, &start, &size) < 0) return NULL;
+    int count = scan_tokens(self, start, size, &text);
+    if (!count) Py_RETURN_NONE;
+    return Py_BuildValue("iN", count, PyBytes_FromStringAndSize(text.bytes, text.size));
 }
 
 /* ---- SocketReader ---- */
@@ -199,11 +216,16 @@ typedef struct {
     PyObject_HEAD
     int descriptor, left;
     Py_ssize_t reads;
-    double latest; /* times[-1] */
+    double latest; /* The time of the latest token. */
+    Template *template; /* That of `match`, if it is one of ours. */
     PyObject *decrypt, *match, *times, *text;
+    /* Tokens wait here until they are gathered. With many streams, `times` and `text` are not in the cache. */
+    int held, held_bytes;
+    char held_text[MOST_HELD * 8];
+    double held_times[MOST_HELD];
 } SocketReader;
 
-static PyObject *append_name;
+static PyObject *from_bytes; /* The name of the method. */
 
 static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *sock, *decrypt;
@@ -216,34 +238,62 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     return (PyObject *)self;
 }
 
-static void forget(SocketReader *self) {
-    self->left = 0;
+/* Adds to the reply. As the other functions that give an int, it gives -1 with an exception. */
+static int append(SocketReader *self, const double *times, int count, const char *text, Py_ssize_t size) {
+    Py_ssize_t before = PyByteArray_Size(self->text);
+    if (PyByteArray_Resize(self->text, before + size) < 0) return -1;
+    memcpy(PyByteArray_AsString(self->text) + before, text, size);
+    PyObject *packed = PyBytes_FromStringAndSize((const char *)times, count * sizeof *times);
+    PyObject *none = packed ? PyObject_CallMethodObjArgs(self->times, from_bytes, packed, NULL) : NULL;
+    Py_XDECREF(packed);
+    Py_XDECREF(none);
+    return none ? 0 : -1;
+}
+
+static int gather(SocketReader *self) {
+    int count = self->held, size = self->held_bytes;
+    self->held = self->held_bytes = 0;
+    return count ? append(self, self->held_times, count, self->held_text, size) : 0;
+}
+
+static void let_go(SocketReader *self) {
+    self->left = 0, self->template = NULL;
     Py_CLEAR(self->match);
     Py_CLEAR(self->times);
     Py_CLEAR(self->text);
 }
 
+static int forget(SocketReader *self) {
+    int result = gather(self);
+    let_go(self);
+    return result;
+}
+
 static void reader_dealloc(SocketReader *self) {
-    forget(self);
+    let_go(self);
     Py_XDECREF(self->decrypt);
     free_object((PyObject *)self);
 }
 
+static PyObject *reader_gather(SocketReader *self, PyObject *Py_UNUSED(args)) {
+    return gather(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *reader_forget(SocketReader *self, PyObject *Py_UNUSED(args)) {
-    forget(self);
-    Py_RETURN_NONE;
+    return forget(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *reader_expect(SocketReader *self, PyObject *args) {
     PyObject *match, *times, *text;
     int reads;
-    if (!PyArg_ParseTuple(args, "OOYi", &match, &times, &text, &reads)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOYi", &match, &times, &text, &reads) || forget(self) < 0) return NULL;
     PyObject *latest = PySequence_GetItem(times, -1);
     if (!latest) return NULL;
     self->latest = PyFloat_AsDouble(latest);
     Py_DECREF(latest);
     if (PyErr_Occurred()) return NULL;
-    forget(self);
+    int is_ours = PyCFunction_Check(match) && PyCFunction_GetFunction(match) == (PyCFunction)template_match;
+    self->template = is_ours ? (Template *)PyCFunction_GetSelf(match) : NULL;
     self->match = Py_NewRef(match), self->times = Py_NewRef(times), self->text = Py_NewRef(text);
     self->left = reads;
     Py_RETURN_NONE;
@@ -255,42 +305,57 @@ static double monotonic(void) {
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
-/* Stores what a Match gave. Gives the number of tokens, or -1 with an exception. */
-static int store(SocketReader *self, PyObject *tokens, double arrived) {
-    int count;
-    PyObject *piece;
-    if (!self->text || !PyTuple_Check(tokens) || !PyArg_ParseTuple(tokens, "iS", &count, &piece) || count < 1) {
-        PyErr_SetString(PyExc_TypeError, "a match must give a count and bytes, and leave the reader alone");
-        return -1;
-    }
-    Py_ssize_t size = PyByteArray_Size(self->text);
-    if (PyByteArray_Resize(self->text, size + PyBytes_Size(piece)) < 0) return -1;
-    memcpy(PyByteArray_AsString(self->text) + size, PyBytes_AsString(piece), PyBytes_Size(piece));
-    PyObject *time = PyFloat_FromDouble(arrived);
-    for (int i = 0; time && i < count; i++) {
-        PyObject *none = PyObject_CallMethodObjArgs(self->times, append_name, time, NULL);
-        if (!none) Py_CLEAR(time);
-        Py_XDECREF(none);
-    }
-    if (!time) return -1;
-    Py_DECREF(time);
+/* Gives `count`. Several tokens at once are gathered, as Python is told of them. */
+static int store(SocketReader *self, int count, const char *text, Py_ssize_t size, double arrived) {
+    int fits = count == 1 && size <= (Py_ssize_t)sizeof self->held_text - self->held_bytes;
     self->latest = arrived, self->left--;
+    if (fits) {
+        memcpy(self->held_text + self->held_bytes, text, size);
+        self->held_times[self->held++] = arrived, self->held_bytes += size;
+        return self->held == MOST_HELD && gather(self) < 0 ? -1 : 1;
+    }
+    double *times = PyMem_Malloc(count * sizeof *times);
+    if (!times) return PyErr_NoMemory(), -1;
+    for (int i = 0; i < count; i++) times[i] = arrived;
+    int failed = gather(self) < 0 || append(self, times, count, text, size) < 0;
+    PyMem_Free(times);
+    return failed ? -1 : count;
+}
+
+/* Stores the tokens that the match finds. Gives their number. */
+static int take_tokens(SocketReader *self, const char *data, Py_ssize_t size, double arrived) {
+    int count;
+    if (self->template) {
+        Text text;
+        count = scan_tokens(self->template, data, size, &text);
+        return count ? store(self, count, text.bytes, text.size, arrived) : 0;
+    }
+    PyObject *piece, *bytes = PyBytes_FromStringAndSize(data, size);
+    PyObject *tokens = bytes ? PyObject_CallFunctionObjArgs(self->match, bytes, NULL) : NULL;
+    if (!tokens || tokens == Py_None) {
+        count = tokens ? 0 : -1;
+    } else if (self->text && PyTuple_Check(tokens) && PyArg_ParseTuple(tokens, "iS", &count, &piece) && count > 0) {
+        count = store(self, count, PyBytes_AsString(piece), PyBytes_Size(piece), arrived);
+    } else {
+        PyErr_SetString(PyExc_TypeError, "a match must give a count and bytes, and leave the reader alone");
+        count = -1;
+    }
+    Py_XDECREF(bytes);
+    Py_XDECREF(tokens);
     return count;
 }
 
-static PyObject *reader_read(SocketReader *self, PyObject *offset_object) {
+static PyObject *read_socket(SocketReader *self, double offset) {
     static char buffer[LARGE_READ]; /* The GIL is held until it has been copied. */
     union { struct cmsghdr header; char room[CMSG_SPACE(sizeof(struct timespec))]; } control;
     struct iovec into = {buffer, sizeof buffer};
     struct msghdr message = {
         .msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-    double offset = PyFloat_AsDouble(offset_object), arrived = 0;
-    if (offset == -1 && PyErr_Occurred()) return NULL;
-
-    Py_ssize_t size = recvmsg(self->descriptor, &message, MSG_DONTWAIT);
+    Py_ssize_t size = recvmsg(self->descriptor, &message, MSG_DONTWAIT), plain_size = size;
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) Py_RETURN_NONE;
     if (size < 0) return PyErr_SetFromErrno(PyExc_OSError);
     self->reads++;
+    double arrived = 0;
     int stamped = message.msg_controllen >= CMSG_LEN(sizeof(struct timespec));
     if (stamped) {
         struct timespec stamp;
@@ -298,29 +363,134 @@ static PyObject *reader_read(SocketReader *self, PyObject *offset_object) {
         arrived = stamp.tv_sec - offset + stamp.tv_nsec * 1e-9;
     }
 
-    PyObject *plain = PyBytes_FromStringAndSize(buffer, size);
-    if (plain && self->decrypt) {
-        PyObject *encrypted = plain;
-        plain = PyObject_CallFunctionObjArgs(self->decrypt, encrypted, NULL);
-        Py_DECREF(encrypted);
+    char *start = buffer;
+    PyObject *plain = NULL;
+    if (self->decrypt || !self->template) { /* Python may run, and with it another thread's read. */
+        if (!(plain = PyBytes_FromStringAndSize(buffer, size))) return NULL;
+        if (self->decrypt) {
+            PyObject *encrypted = plain;
+            plain = PyObject_CallFunctionObjArgs(self->decrypt, encrypted, NULL);
+            Py_DECREF(encrypted);
+        }
+        if (!plain || PyBytes_AsStringAndSize(plain, &start, &plain_size) < 0) goto failed;
     }
-    if (!plain) return NULL;
-
     if (stamped && self->left > 1 && size < SMALL_READ && self->latest <= arrived && arrived <= monotonic()) {
-        PyObject *tokens = PyObject_CallFunctionObjArgs(self->match, plain, NULL);
-        int count = !tokens ? -1 : tokens == Py_None ? 0 : store(self, tokens, arrived);
-        Py_XDECREF(tokens);
+        int count = take_tokens(self, start, plain_size, arrived);
+        if (count < 0) goto failed;
         if (count) {
-            Py_DECREF(plain);
-            return count < 0 ? NULL : count == 1 ? Py_NewRef(Py_None) : PyLong_FromLong(count);
+            Py_XDECREF(plain);
+            return count == 1 ? Py_NewRef(Py_None) : PyLong_FromLong(count);
         }
     }
-    forget(self);
+    if (!(plain = plain ? plain : PyBytes_FromStringAndSize(buffer, size)) || forget(self) < 0) goto failed;
     return Py_BuildValue("NnN", plain, size, stamped ? PyFloat_FromDouble(arrived) : Py_NewRef(Py_None));
+failed:
+    Py_XDECREF(plain);
+    return NULL;
+}
+
+/* As read_socket, but an error of the connection is given, not raised. */
+static PyObject *read_or_error(SocketReader *self, double offset) {
+    PyObject *type, *traceback, *found = read_socket(self, offset);
+    if (found || !PyErr_ExceptionMatches(PyExc_Exception)) return found;
+    PyErr_Fetch(&type, &found, &traceback);
+    PyErr_NormalizeException(&type, &found, &traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return found;
+}
+
+static PyObject *reader_read(SocketReader *self, PyObject *offset) {
+    double seconds = PyFloat_AsDouble(offset);
+    return PyErr_Occurred() ? NULL : read_or_error(self, seconds);
 }
 
 static PyObject *reader_reads(SocketReader *self, void *Py_UNUSED(closure)) {
     return PyLong_FromSsize_t(self->reads);
+}
+
+/* ---- Selector ---- */
+
+typedef struct {
+    PyObject_HEAD
+    int descriptor;
+    PyObject *readers; /* A set, which owns those that the kernel points to. */
+} Selector;
+
+static PyObject *selector_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
+    Selector *self = (Selector *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    if ((self->descriptor = epoll_create1(EPOLL_CLOEXEC)) < 0) PyErr_SetFromErrno(PyExc_OSError);
+    else self->readers = PySet_New(NULL);
+    if (!self->readers) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void selector_dealloc(Selector *self) {
+    if (self->descriptor >= 0) close(self->descriptor);
+    Py_XDECREF(self->readers);
+    free_object((PyObject *)self);
+}
+
+static PyObject *selector_fileno(Selector *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(self->descriptor);
+}
+
+static PyObject *control(Selector *self, int operation, PyObject *reader) {
+    if (PyType_GetSlot(Py_TYPE(reader), Py_tp_new) != reader_new) {
+        return PyErr_Format(PyExc_TypeError, "a Selector takes SocketReaders");
+    }
+    struct epoll_event event = {EPOLLIN, {.ptr = reader}};
+    if (operation == EPOLL_CTL_ADD && PySet_Add(self->readers, reader) < 0) return NULL;
+    if (epoll_ctl(self->descriptor, operation, ((SocketReader *)reader)->descriptor, &event) < 0) {
+        return PyErr_SetFromErrno(PyExc_OSError);
+    }
+    if (operation == EPOLL_CTL_DEL && PySet_Discard(self->readers, reader) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *selector_add(Selector *self, PyObject *reader) { return control(self, EPOLL_CTL_ADD, reader); }
+
+static PyObject *selector_remove(Selector *self, PyObject *reader) { return control(self, EPOLL_CTL_DEL, reader); }
+
+static PyObject *selector_read(Selector *self, PyObject *offset) {
+    double seconds = PyFloat_AsDouble(offset);
+    if (PyErr_Occurred()) return NULL;
+    int most = PySet_Size(self->readers) + 1;
+    struct epoll_event *events = PyMem_Malloc(most * sizeof *events);
+    if (!events) return PyErr_NoMemory();
+    PyObject *left = PyList_New(0);
+    int ready = epoll_wait(self->descriptor, events, most, 0); /* It does not wait, so it cannot fail. */
+    for (int i = 0; i < ready; i++) Py_INCREF(events[i].data.ptr);
+    for (int i = 0; i < ready; i++) {
+        PyObject *reader = events[i].data.ptr;
+        PyObject *found = left ? read_or_error((SocketReader *)reader, seconds) : NULL;
+        if (found != Py_None) {
+            PyObject *pair = found ? PyTuple_Pack(2, reader, found) : NULL;
+            if (!pair || PyList_Append(left, pair) < 0) Py_CLEAR(left);
+            Py_XDECREF(pair);
+        }
+        Py_XDECREF(found);
+        Py_DECREF(reader);
+    }
+    PyMem_Free(events);
+    return left;
+}
+
+/* ---- A timer finer than the event loop's, as os.timerfd_create gives from Python 3.13 on ---- */
+
+static PyObject *open_timer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    int descriptor = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
+}
+
+static PyObject *set_timer(PyObject *Py_UNUSED(module), PyObject *args) {
+    int descriptor;
+    long long nanos;
+    if (!PyArg_ParseTuple(args, "iL", &descriptor, &nanos)) return NULL;
+    struct itimerspec wait = {.it_value = {nanos / 1000000000, nanos % 1000000000}};
+    if (timerfd_settime(descriptor, 0, &wait, NULL) < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
 }
 
 /* ---- The module ---- */
@@ -331,6 +501,7 @@ static PyType_Slot template_slots[] = {
 
 static PyMethodDef reader_methods[] = {
     {"expect", (PyCFunction)reader_expect, METH_VARARGS, NULL},
+    {"gather", (PyCFunction)reader_gather, METH_NOARGS, NULL},
     {"forget", (PyCFunction)reader_forget, METH_NOARGS, NULL},
     {"read", (PyCFunction)reader_read, METH_O, NULL},
     {0}};
@@ -342,13 +513,26 @@ static PyType_Slot reader_slots[] = {
     {Py_tp_getset, reader_attributes},
     {0}};
 
+static PyMethodDef selector_methods[] = {
+    {"fileno", (PyCFunction)selector_fileno, METH_NOARGS, NULL},
+    {"add", (PyCFunction)selector_add, METH_O, NULL},
+    {"remove", (PyCFunction)selector_remove, METH_O, NULL},
+    {"read", (PyCFunction)selector_read, METH_O, NULL},
+    {0}};
+static PyType_Slot selector_slots[] = {
+    {Py_tp_new, selector_new}, {Py_tp_dealloc, selector_dealloc}, {Py_tp_methods, selector_methods}, {0}};
+
 static PyType_Spec types[] = {
     {"llm_users.clients._reader.Template", sizeof(Template), 0, Py_TPFLAGS_DEFAULT, template_slots},
-    {"llm_users.clients._reader.SocketReader", sizeof(SocketReader), 0, Py_TPFLAGS_DEFAULT, reader_slots}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "llm_users.clients._reader", .m_size = -1};
+    {"llm_users.clients._reader.SocketReader", sizeof(SocketReader), 0, Py_TPFLAGS_DEFAULT, reader_slots},
+    {"llm_users.clients._reader.Selector", sizeof(Selector), 0, Py_TPFLAGS_DEFAULT, selector_slots}};
+static PyMethodDef functions[] = {
+    {"open_timer", open_timer, METH_NOARGS, NULL}, {"set_timer", set_timer, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "llm_users.clients._reader", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__reader(void) {
-    if (!(append_name = PyUnicode_InternFromString("append"))) return NULL;
+    if (!(from_bytes = PyUnicode_InternFromString("frombytes"))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         PyObject *type = PyType_FromSpec(&types[i]);

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import uuid
 from collections.abc import Callable
+from time import monotonic
 from typing import Literal, NamedTuple, cast
 
 import gevent
@@ -13,6 +14,7 @@ from llm_users.clients import failures
 from llm_users.clients.api import Adapter, ServerInfo
 from llm_users.clients.failures import Failure
 from llm_users.clients.net.clock import kernel_timestamps, wall_offset
+from llm_users.clients.net.poller import poller
 from llm_users.clients.recording import Recorder
 from llm_users.clients.reply import OnToken, Reply
 from llm_users.clients.survey import scrubber
@@ -21,6 +23,7 @@ from llm_users.record import Record
 from llm_users.request import Request
 
 _CHARS_ON_THE_LOOP = 1000
+_JUST_NOW = 0.05
 
 
 class Activity(NamedTuple):
@@ -29,7 +32,7 @@ class Activity(NamedTuple):
     events: int
     """The token events so far, of all requests."""
     latest: float
-    """When a token last came, or a reply ended."""
+    """When a token last came, or a reply ended, to within 50 ms."""
     oldest: float | None
     """The start of the oldest open request."""
 
@@ -67,7 +70,7 @@ class Client:
         self._can_stamp = target.client != "stock" and kernel_timestamps() is not None
         self._stamped_lead = 1
         """How many more replies had the kernel's times than lacked them, counting from 1."""
-        self._open: set[Reply] = set()
+        self._open: dict[Reply, None] = {}
         self._events, self._last_end = 0, 0.0
 
     @property
@@ -75,17 +78,23 @@ class Client:
         """Who times the tokens. Some sandboxes accept the socket option and then stamp nothing."""
         return "kernel" if self._can_stamp and self._stamped_lead >= 0 else "process"
 
-    def send(self, request: Request, due: float | None = None, on_token: OnToken | None = None) -> Record:
+    def send(
+        self,
+        request: Request,
+        due: float | None = None,
+        on_token: OnToken | None = None,
+        unhurried: bool = False,
+    ) -> Record:
         """Send now, or at `due` on the monotonic clock, and block this greenlet until the end.
 
         Never raises: a greenlet that is killed gets a `cut_off` record. `on_token` runs in the event loop,
-        and must not block.
+        and must not block. If `unhurried`, the record may come 25 ms late, with the same figures.
         """
         target = self._target
         reply = Reply(due, target.timeout, target.stall_timeout, request.abandon_after, on_token)
-        place = self._replica_of(request) if request.conversation else next(self._round_robin)
-        url, transport = self._replicas[place]
-        self._open.add(reply)
+        reply.unhurried = unhurried and on_token is None
+        url, transport = self._replicas[self._replica_of(request) if len(self._replicas) > 1 else 0]
+        self._open[reply] = None
         try:
             request = self._with_ids(request)
             if refusal := self._api.refusal(request):
@@ -96,7 +105,7 @@ class Client:
         except Exception as error:
             reply.fail(error)
         finally:
-            self._open.remove(reply)
+            del self._open[reply]
         self._events += len(reply.times)
         if reply.received:
             self._stamped_lead += 1 if reply.stamped else -1
@@ -104,12 +113,13 @@ class Client:
         return self._recorder.record(request, reply, self.epoch, url)
 
     def activity(self) -> Activity:
-        sent = [reply for reply in self._open if reply.sent is not None]
-        return Activity(
-            self._events + sum(len(reply.times) for reply in sent),
-            max([self._last_end, *(reply.last_output() or 0.0 for reply in sent)]),
-            min((reply.start for reply in sent), default=None),
-        )
+        now, latest = monotonic(), self._last_end
+        poller().gather()
+        for reply in self._open:
+            if now - (latest := max(latest, reply.last_output() or 0.0)) < _JUST_NOW:
+                break
+        oldest = next((reply.start for reply in self._open if reply.sent is not None), None)
+        return Activity(self._events + sum([len(reply.times) for reply in self._open]), latest, oldest)
 
     def keep_spare(self, count: int) -> None:
         """Keep this many idle connections open, so that no request that is due waits for one."""
@@ -126,10 +136,10 @@ class Client:
         Conversations are numbered, and each round of numbers visits every replica. The order changes from
         round to round, or a scenario that has every second number would meet only half of them.
         """
-        replicas, name = len(self._replicas), str(request.conversation)
-        if replicas == 1:
-            return 0
-        number = name.rpartition("-")[2]
+        if not (name := request.conversation):
+            return next(self._round_robin)
+        replicas = len(self._replicas)
+        number = (name := str(name)).rpartition("-")[2]
         if not (number.isascii() and number.isdigit() and len(number) < 19):
             return _stable_hash(name) % replicas
         return (int(number) + _stable_hash(str(int(number) // replicas))) % replicas

@@ -66,6 +66,8 @@ class Reply:
     retried = False
     held_for_ack = False
     headers: dict[bytes, bytes] = {}  # noqa: RUF012 - replaced, never changed
+    unhurried = False
+    """Nothing waits for its end, so what is read for it may be parsed a little later."""
     wake: Callable[[], object] | None = None
     """Called when the reply ends."""
 

@@ -66,6 +66,11 @@ class LLMUser(User):
         """Also where `--tags` has left none of them, which must not set the workload going."""
         return cls._declares_tasks or bool(cls.tasks)
 
+    @property
+    def _runs_workload(self) -> bool:
+        """Whether it sends the config's workload, and nothing of its own."""
+        return self.workload is None and not self._has_tasks()
+
     def _send_next(self) -> bool:
         """Send the next request of the user's own workload. False if there is none."""
         if self._requests is None:
@@ -93,13 +98,13 @@ class LLMUser(User):
 
     def _arrive(self, arrival: Arrival) -> None:
         """Serve one arrival of an open loop."""
-        if self._has_tasks():
+        if self._runs_workload:
+            self.client._pacer.hold_arrival(arrival)
+        elif self._has_tasks():
             task: Any = random.choice(self.tasks)
             self.client._pacer.serve(arrival, lambda: task(self))
-        elif self.workload is not None:
-            self.client._pacer.serve(arrival, self._send_next)
         else:
-            self.client._pacer.hold_arrival(arrival)
+            self.client._pacer.serve(arrival, self._send_next)
 
 
 def is_llm_user(user_class: Any) -> TypeGuard[type[LLMUser]]:

@@ -53,7 +53,7 @@ def calm_collector() -> None:
     gevent.config.track_greenlet_tree = False
     gc.freeze()
     return_memory()
-    gc.set_threshold(10_000, 20, 1_000)
+    gc.set_threshold(2_000, 100, 1_000)
 
 
 def return_memory() -> None:

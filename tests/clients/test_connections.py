@@ -17,7 +17,6 @@ from gevent.monkey import get_original
 from llm_users.clients import check_server, fetch
 from llm_users.clients.net import dial
 from llm_users.clients.net.address import parse_address
-from llm_users.clients.net.clock import STALLS
 from llm_users.clients.net.connection import Connection
 from llm_users.clients.net.proxy import find_proxy
 from llm_users.clients.net.tls import _handshake_threads
@@ -215,7 +214,6 @@ def test_a_large_body_arrives_whole_and_is_written_over_several_turns(monkeypatc
         record = send(mock.url, request=Request(prompt, 1, input_tokens=1), ca_file=ca_file)
     assert (record.status, mock.posts[0].json["messages"][0]["content"] == prompt) == ("ok", True)
     assert max(sizes) < 600_000
-    assert STALLS.writers == 0
 
 
 @pytest.mark.parametrize(

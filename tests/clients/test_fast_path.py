@@ -4,8 +4,10 @@ import copy
 import json
 import os
 import re
+import select
 import socket
 import sys
+import time
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import pairwise
@@ -18,20 +20,22 @@ from hypothesis import strategies as st
 
 from llm_users.clients import ServerInfo
 from llm_users.clients.net import connection as connection_module
-from llm_users.clients.net.clock import STALLS, ask_for_timestamps, kernel_timestamps
+from llm_users.clients.net.clock import ask_for_timestamps, kernel_timestamps, wall_offset
 from llm_users.clients.net.connection import Connection
 from llm_users.clients.net.http import HttpSession
-from llm_users.clients.net.reader import PythonSocketReader
+from llm_users.clients.net.poller import poller
+from llm_users.clients.net.reader import PythonSelector, PythonSocketReader
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire import fast_path
 from llm_users.clients.wire.fast_path import NUMBER, SAME_TEXT, STRING, TEXT, FastPath, PythonTemplate
+from llm_users.clients.wire.http1 import Response
 from llm_users.config import Target
 from llm_users.request import Request
 from tests.support import mock
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs kernel timestamps")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
-PYTHON = SimpleNamespace(Template=PythonTemplate, SocketReader=PythonSocketReader)
+PYTHON = SimpleNamespace(Template=PythonTemplate, SocketReader=PythonSocketReader, Selector=PythonSelector)
 C = find_spec("llm_users.clients._reader") and import_module("llm_users.clients._reader")
 READERS = [PYTHON, C] if C else [PYTHON]
 needs_c = pytest.mark.skipif(not (C or os.environ.get("CI")), reason="the C reader is not built")
@@ -139,16 +143,16 @@ def listener():
 
 def call_of(api, reply):
     target = Target(api=api, url="http://127.0.0.1:1", model="m", path="/")
-    return target.description.transport(target, ServerInfo())._encode(Request("Hi", 500), reply)[1]
+    return target.description.transport(target, ServerInfo())._encode(Request("Hi", 500), reply)[1]._call
 
 
-def read(listener, api, pieces, reader):
+def read(listener, api, pieces, reader, parse_every=1):
     """What the reply holds, and how many events its parser saw. With no reader, there is no fast path."""
-    reply, seen = Reply(), []
+    reply, seen, selector = Reply(), [], (reader or PYTHON).Selector()
+    reply.unhurried = parse_every > 1
     call = call_of(api, reply)
-    parser = SimpleNamespace(
-        event=lambda *event: seen.append(1) or call.parser.event(*event), end=call.parser.end
-    )
+    parse = call.parser.event
+    parser = SimpleNamespace(event=lambda *event: seen.append(1) or parse(*event), end=call.parser.end)
     fresh = copy.copy(call.fast_path)
     fresh._known = []
     with (
@@ -158,15 +162,23 @@ def read(listener, api, pieces, reader):
     ):
         patch.setattr(fast_path, "Template", (reader or PYTHON).Template)
         patch.setattr(connection_module, "SocketReader", (reader or PYTHON).SocketReader)
-        patch.setattr(STALLS, "token_gap", 0.02)
+        for name, value in {"token_gap": 0.02, "busy": True, "_selector": selector, "since": 0}.items():
+            patch.setattr(poller(), name, value)
         ask_for_timestamps(ours)
+        offset = wall_offset()
         theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = Connection(ours, None, lambda each: HttpSession(each, "http://mock"), id)
-        connection.start(([b"POST"], call._replace(parser=parser, fast_path=reader and fresh)), reply)
-        for piece in pieces:
+        connection = Connection(ours, None, HttpSession, id)
+        call.parser, call.fast_path = parser, reader and fresh
+        connection.start(([b"POST"], Response(call, reply, "http://mock")), reply)
+        for number, piece in enumerate(pieces, 1):
             if not reply.done:
+                poller().since = time.monotonic()
                 theirs.sendall(piece)
-                connection.read()
+                assert select.select([selector], [], [], 20)[0]
+                for _, found in selector.read(offset):
+                    connection.receive(found)
+                if number % parse_every == 0 or number == len(pieces):
+                    connection.parse_backlog()
         connection.close()
     assert reply.done
     assert list(reply.times) == sorted(reply.times)
@@ -187,6 +199,7 @@ def test_a_stream_reads_the_same_in_c_in_python_and_without_it(listener, api):
         first, *others = [read(listener, api, pieces, reader) for reader in READERS]
         assert first[0] == expected
         assert all(other == first for other in others)
+        assert all(read(listener, api, pieces, reader, parse_every=3)[0] == expected for reader in READERS)
         spared.append(all_events - first[1])
 
     check()

@@ -14,8 +14,8 @@ import pytest
 
 from llm_users.clients.lateness import lateness, looks_buffered, opens_with_a_burst
 from llm_users.clients.net import dial
-from llm_users.clients.net.clock import STALLS
 from llm_users.clients.net.connection import Connection
+from llm_users.clients.net.poller import poller
 from llm_users.clients.reply import LateRead, Reply
 from tests.support.clients import REQUEST, client_for, play, until
 from tests.support.mock import DONE, STREAM_HEAD, Mock, chat, chunk, stream
@@ -90,17 +90,18 @@ def test_a_pause_of_ours_is_no_timeout():
 
 @pytest.mark.parametrize("step", [-3600, 3600])
 def test_a_step_of_the_wall_clock_moves_no_figure(monkeypatch, step):
-    read = Connection.read
+    receive = Connection.receive
 
-    def read_after_a_step(self):
-        STALLS.offset += step
-        read(self)
+    def stamped_before_a_step(self, found):
+        poller().offset += step
+        receive(self, (*found[:2], found[2] and found[2] + step))
 
-    monkeypatch.setattr(Connection, "read", read_after_a_step)
+    monkeypatch.setattr(Connection, "receive", stamped_before_a_step)
     record = play(stream(0.05, chat("a "), 0.3, chat("b"), STOP))
     assert 50 <= record.ttft_ms < record.e2e_ms < 10_000
     assert 0 < record.tpot_ms < 10_000
-    assert abs(STALLS.offset - (time.time() - time.monotonic())) < 60
+    gevent.sleep(0.01)
+    assert abs(poller().offset - (time.time() - time.monotonic())) < 60
 
 
 STEADY = list(range(100, 320, 20))

@@ -1,4 +1,4 @@
-"""One socket, read in the event loop's own callback, with the kernel's time for each read."""
+"""One socket, with the kernel's time for each read."""
 
 import _socket
 import struct
@@ -7,12 +7,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-import gevent
-
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure, os_failure
-from llm_users.clients.net.clock import STALLS, wall_offset
-from llm_users.clients.net.reader import SocketReader, read_queue
+from llm_users.clients.net.poller import poller
+from llm_users.clients.net.reader import SMALL_READ, Found, SocketReader
 from llm_users.clients.net.tls import Tls
 from llm_users.clients.net.writer import Writer
 from llm_users.clients.reply import LateRead, Reply
@@ -21,13 +19,13 @@ from llm_users.limits import MIB, REPLY_BYTES
 from llm_users.record import TOUCHED_MS
 
 _LATE = TOUCHED_MS / 1000
-_READ = 1
 _FAST_READS = 256
 """Then one read takes the general path, which holds the reply to its limit."""
 _FIRST_FAST_READS = 16
 """Fewer while the pace of tokens is unknown, which the general path also finds."""
 _FEW_TOKENS = 4
 """Too few to be buffering, so TCP is not asked about them: catching up must cost little."""
+_LONGEST_BACKLOG = 16
 _ACK_DELAY = (0.038, 0.052)
 _SIOCOUTQ = 0x5411
 _DATA_SEGMENTS_IN = struct.Struct("152xI")
@@ -54,7 +52,7 @@ class Session(Protocol):
 
 class Connection:
     __slots__ = (
-        "_awaiting", "_floor", "_merges", "_on_close", "_reader", "_sock", "_tls", "_watcher", "_writer",
+        "_backlog", "_floor", "_merges", "_on_close", "_poller", "_reader", "_sock", "_tls", "_writer",
         "closed", "not_taken", "reply", "reused", "session", "setup",
     )  # fmt: skip
 
@@ -71,6 +69,7 @@ class Connection:
         self._floor = monotonic()
         """No byte that is still to be read can have come before this."""
         self._merges = 0
+        self._segments()
         self.reply: Reply | None = None
         self.closed = False
         self.reused = False
@@ -79,19 +78,17 @@ class Connection:
         """The server is known to have closed the connection before it had the request."""
         self.setup = 0.0
         """The seconds that it took to open."""
-        queue = read_queue()
-        self._watcher = gevent.get_hub().loop.io(sock.fileno(), _READ)
-        self._watcher.start(queue.ready.append, self)
-        self._awaiting = queue.awaiting
+        self._backlog: list[Any] = []
+        """Reads that were made on time, and that nobody is in a hurry to have parsed."""
+        self._poller = poller()
+        self._poller.add(self, self._reader, sock.fileno())
         self.session = open_session(self)
 
     def start(self, call: Any, reply: Reply) -> None:
-        self._segments()
         self.reply = reply
         self._floor = reply.mark_sent()
         if self.closed:
             raise Failure(failures.CONNECTION_RESET, "The server hung up as soon as it had accepted")
-        self._awaiting[self._sock.fileno()] = self
         self.session.start(call, reply)
 
     def write(self, *pieces: bytes) -> None:
@@ -102,13 +99,14 @@ class Connection:
     def release(self) -> bool:
         """The request is over. Whether the connection can carry another."""
         self._reader.forget()
+        self._segments()  # So that the next request's are counted from here.
         return not self.closed and self.session.release() and not self._writer.busy
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._awaiting.pop(self._sock.fileno(), None)
-            self._watcher.close()
+            self._backlog.clear()
+            self._poller.remove(self._reader)
             self._reader.forget()
             self._writer.stop()
             self._sock.close()
@@ -116,28 +114,63 @@ class Connection:
 
     def read(self) -> None:
         """Take what has arrived."""
+        if not self.closed and (found := self._reader.read(self._poller.offset)) is not None:
+            self.receive(found)
+
+    def receive(self, found: Found) -> None:
+        """Take what the reader has found."""
+        reply, poller = self.reply, self._poller
+        if type(found) is tuple and reply and reply.unhurried and poller.busy and not reply.done:
+            _, size, arrived = found
+            on_time = arrived is not None and 0 <= arrived - poller.since <= _LATE
+            is_last = not size or (self._tls and self._tls.ended)
+            if on_time and size < SMALL_READ and len(self._backlog) < _LONGEST_BACKLOG and not is_last:
+                if not self._backlog:
+                    poller.unparsed.append(self)
+                self._backlog.append(found)
+                return
+        if self._backlog or isinstance(found, Exception):
+            self.parse_backlog()
+            self._reader.forget()  # The backlog's last token is not the latest.
         try:
-            if self.closed or (received := self._reader.read(STALLS.offset)) is None:
-                return
-            if isinstance(received, int):
-                self._took_several(received)
-                return
-            if received[1]:
-                self._take(*received)
+            if isinstance(found, int):
+                return self._took_several(found)
+            if isinstance(found, Exception):
+                raise found
+            if not self.closed:
+                self._expect(self._take(*found, poller.since))
         except OSError as error:
             self._lost(error)
         except Exception as error:
             self._abort(error)
         else:
-            if not received[1] or (self._tls and self._tls.ended):
+            if not found[1] or (self._tls and self._tls.ended):
                 self._lost(None)
+
+    def parse_backlog(self) -> None:
+        """Bring the reply up to date with all that has been read."""
+        self._reader.gather()
+        backlog, match = self._backlog, None
+        try:
+            for data, size, arrived in backlog:
+                match = self._take(data, size, arrived, arrived)
+        except Exception as error:
+            self._abort(error)
+        else:
+            backlog.clear()
+            self._expect(match)
+
+    def _expect(self, match: Match | None) -> None:
+        if match and (reply := self.reply) and not self.closed:
+            reads = _FAST_READS if self._poller.token_gap else _FIRST_FAST_READS
+            self._reader.expect(match, reply.times, reply.ungathered, reads)
 
     def _took_several(self, count: int) -> None:
         """Tokens met in one read on the fast path. The last of them has its own time."""
         reply = self.reply
         assert reply is not None
         first, self._floor = len(reply.times) - count, reply.times[-1]
-        if (unwatched := self._floor - STALLS.since) > _LATE:
+        if (unwatched := self._floor - self._poller.since) > _LATE:
             if count <= _FEW_TOKENS:
                 reply.late_reads.append(LateRead(first, count, unwatched, stamped=True))
             else:
@@ -151,48 +184,39 @@ class Connection:
         if self.reused and not reply.late_reads and _ACK_DELAY[0] < waited < _ACK_DELAY[1] + self.setup:
             reply.held_for_ack = True
 
-    def _take(self, data: bytes, size: int, arrived: float | None) -> None:
-        """The general path."""
+    def _take(self, data: bytes, size: int, arrived: float | None, since: float) -> Match | None:
+        """The general path. The bytes cannot have come before `since`."""
         reply = self.reply
         if not data:
-            return
+            return None
         if reply is None:
-            self.session.feed(data)
-            return
-        reply.gather()
-        if reply.times:
-            self._floor = max(self._floor, reply.times[-1])
-        now, stamped = monotonic(), arrived is not None
+            return self.session.feed(data)
+        times = reply.times
+        if reply.ungathered:
+            reply.gather()
+            self._floor = times[-1]
+        now, stamped = monotonic(), True
         if arrived is None:
-            arrived, reply.stamped = now, False
+            arrived = now
+            stamped = reply.stamped = False
+        elif 0 < self._floor - arrived < _LATE:
+            arrived = self._floor
         elif not self._floor <= arrived <= now:
-            arrived = self._after_clock_step(arrived, now)
+            arrived, stamped = now, False  # The wall clock was set after the bytes came.
         waited = arrived - self._floor if reply.received else 0.0
         reply.now = self._floor = arrived
         reply.received += size
         if reply.received > REPLY_BYTES:
             raise Failure(failures.TOO_LARGE, f"The reply is over {REPLY_BYTES // MIB} MiB")
-        first, was_done = len(reply.times), reply.done
+        first, was_done = len(times), reply.done
         match = self.session.feed(data)
-        if arrived - STALLS.since > _LATE and not was_done:
+        if arrived - since > _LATE and not was_done:
             self._note_late_read(reply, first, stamped)
-        if first < 2 <= len(reply.times) - first:
-            self._note_burst(reply, waited)
-        if not first and (reply.times or reply.done):
-            self._awaiting.pop(self._sock.fileno(), None)
-        if len(times := reply.times) > 1:
-            STALLS.token_gap = (times[-1] - times[0]) / (len(times) - 1) if stamped else 0.0
-        if match:
-            reads = _FAST_READS if STALLS.token_gap else _FIRST_FAST_READS
-            self._reader.expect(match, times, reply.ungathered, reads)
-
-    def _after_clock_step(self, arrived: float, now: float) -> float:
-        """A stamp that cannot be true: the wall clock was set, before the bytes came or after."""
-        offset = wall_offset()
-        again, STALLS.offset = arrived + STALLS.offset - offset, offset
-        if self._floor <= again <= now:
-            return again
-        return self._floor if 0 < self._floor - again < _LATE else now
+        if (count := len(times)) > 1:
+            if first < 2 <= count - first:
+                self._note_burst(reply, waited)
+            self._poller.token_gap = (times[-1] - times[0]) / (count - 1) if stamped else 0.0
+        return match
 
     def _note_late_read(self, reply: Reply, first: int, stamped: bool) -> None:
         """The kernel gives merged segments the last one's time. A late read of just one does no harm."""
@@ -200,7 +224,8 @@ class Connection:
         if not stamped or count >= (1 if reply.whole or reply.done else 2):
             segments = self._segments()
             if segments != 1 or not stamped:
-                reply.late_reads.append(LateRead(first, count, self._floor - STALLS.since, stamped, segments))
+                unwatched = self._floor - self._poller.since
+                reply.late_reads.append(LateRead(first, count, unwatched, stamped, segments))
 
     def _segments(self) -> int | None:
         """The most segments that a read since the last call can have held, where the OS tells."""
@@ -216,6 +241,7 @@ class Connection:
 
     def _write_failed(self, error: OSError) -> None:
         self.read()  # The server may have said why, as with a 413.
+        self.parse_backlog()
         self._lost(error)
 
     def _lost(self, error: OSError | None) -> None:
@@ -250,6 +276,7 @@ class Connection:
             return False
 
     def _abort(self, error: Exception) -> None:
+        self._reader.forget()
         if self.reply is not None:
             self.reply.fail(error)
         self.close()

@@ -44,18 +44,24 @@ def http_pool(
         prefix = address.origin
         usual.setdefault("proxy-authorization", dialer.proxy.authorization)
 
-    def encode(request: Request, reply: Reply) -> tuple[list[bytes], Call]:
+    usual_lines = "".join(usual.values())
+
+    def encode(request: Request, reply: Reply) -> tuple[list[bytes], Response]:
         made = call(request, reply)
-        lines = usual | _lines(checked_headers({**made.headers, **(request.headers or {})}))
-        head = f"{prefix}{made.path or '/'}{address.query} HTTP/1.1\r\n{''.join(lines.values())}"
+        own = _lines(checked_headers({**made.headers, **(request.headers or {})}))
+        if usual.keys().isdisjoint(own):
+            lines = usual_lines + "".join(own.values())
+        else:
+            lines = "".join((usual | own).values())
+        head = f"{prefix}{made.path or '/'}{address.query} HTTP/1.1\r\n{lines}"
         if made.body is None:
-            return [f"GET {head}\r\n".encode()], made
-        body = made.body if isinstance(made.body, list) else [made.body]
+            return [f"GET {head}\r\n".encode()], Response(made, reply, origin)
+        body, made.body = made.body if isinstance(made.body, list) else [made.body], b""
         head = f"POST {head}Content-Length: {sum(map(len, body))}\r\n\r\n"
-        return [head.encode(), *body], made._replace(body=b"")
+        return [head.encode(), *body], Response(made, reply, origin)
 
     origin = address.origin
-    return Pool(dialer, lambda connection: HttpSession(connection, origin), encode)
+    return Pool(dialer, HttpSession, encode)
 
 
 def checked_headers(headers: Mapping[str, str] | None) -> Mapping[str, str]:
@@ -75,15 +81,15 @@ def _lines(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 class HttpSession:
-    __slots__ = ("_completed", "_connection", "_origin", "_response")
+    __slots__ = ("_completed", "_connection", "_response")
 
-    def __init__(self, connection: Connection, origin: str) -> None:
-        self._connection, self._origin = connection, origin
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._response: Response | None = None
         self._completed: Event | None = None
 
-    def start(self, call: tuple[list[bytes], Call], reply: Reply) -> None:
-        self._response = Response(call[1], reply, self._origin)
+    def start(self, call: tuple[list[bytes], Response], reply: Reply) -> None:
+        self._response = call[1]
         self._connection.write(*call[0])
 
     def feed(self, data: bytes) -> Match | None:

@@ -1,6 +1,7 @@
 """The fast transport: a keep-alive connection for each open request, and no limit on them."""
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -9,9 +10,9 @@ import gevent
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure
 from llm_users.clients.lateness import opens_with_a_burst
-from llm_users.clients.net.clock import STALLS, sleep_until
 from llm_users.clients.net.connection import Connection, Session
 from llm_users.clients.net.dial import Dialer
+from llm_users.clients.net.poller import poller
 from llm_users.clients.net.waiting import wait_for
 from llm_users.clients.reply import Reply
 from llm_users.request import Request
@@ -39,10 +40,13 @@ class Pool:
         self._closed = False
 
     def run(self, request: Request, reply: Reply) -> None:
-        with STALLS:
-            if self._exchange(request, reply):
-                reply.again()
-                self._exchange(request, reply, fresh=True)
+        with (polling := poller()):
+            polling.catch_up()
+            while not reply.done:
+                if self._exchange(request, reply):
+                    reply.again()
+                    self._exchange(request, reply, fresh=True)
+            polling.catch_up()
         reply.held_for_ack = reply.held_for_ack and opens_with_a_burst(reply.times)
 
     def keep_spare(self, count: int) -> None:
@@ -57,30 +61,18 @@ class Pool:
         for connection in list(self._idle):
             connection.close()
 
-    def _ready(self, reply: Reply, fresh: bool) -> Connection:
-        """A connection that was open a moment ago, once the request is due."""
-        while True:
-            if self._idle and not fresh:
-                # The latest one, so that the others may time out; unless each leads to another host.
-                connection = next(iter(self._idle) if self._dialer.spreads else reversed(self._idle))
-                del self._idle[connection]
-            else:
-                connection, queued = self._open(reply.deadline() - monotonic(), reply.overdue())
-                reply.held_up(queued)
-                # The wait for the server is not our lateness, but a pause of ours during it is.
-                reply.connect, reply.now = connection.setup, max(reply.now, STALLS.watched_until())
-            if reply.due is not None and reply.due > monotonic():
-                try:
-                    sleep_until(reply.due)
-                except BaseException:
-                    self._put_back(connection)
-                    raise
-            elif not connection.reused:
-                return connection
-            if not connection.closed:
-                connection.read()
-            if not connection.closed:
-                return connection
+    def _take(self, reply: Reply, fresh: bool) -> Connection:
+        if self._idle and not fresh:
+            # The latest one, so that the others may time out; unless each leads to another host.
+            if not self._dialer.spreads:
+                return self._idle.popitem()[0]
+            del self._idle[connection := next(iter(self._idle))]
+            return connection
+        connection, queued = self._open(reply.deadline() - monotonic(), reply.overdue())
+        reply.held_up(queued)
+        # The wait for the server is not our lateness, but a pause of ours during it is.
+        reply.connect, reply.now = connection.setup, max(reply.now, poller().watched_until())
+        return connection
 
     def _open(self, patience: float, failure: Failure) -> tuple[Connection, float]:
         """Also gives the seconds of it that were our doing, and so are no part of `setup`."""
@@ -97,19 +89,27 @@ class Pool:
         self._idle.pop(connection, None)
 
     def _exchange(self, request: Request, reply: Reply, fresh: bool = False) -> bool:
-        """Carry one request. True if the server had closed the idle connection, and never took it."""
+        """Carry one request, unless its connection is closed before it leaves.
+
+        True if it left, but the server had closed the idle connection and never took it.
+        """
         call = self._encode(request, reply)
-        connection, reusable = self._ready(reply, fresh), False
+        connection, reusable = self._take(reply, fresh), False
         try:
-            connection.start(call, reply)
+            if reply.due is not None and reply.due > monotonic():
+                poller().at(reply.due, partial(_start_if_open, connection, call, reply))
+            elif not connection.reused:
+                connection.start(call, reply)
+            elif not _start_if_open(connection, call, reply):
+                return False
             del call  # A second copy of the prompt, for as long as the reply takes.
-            wait_for(reply)
+            wait_for(reply, connection.parse_backlog)
             if connection.closed and not reply.received:
                 return connection.not_taken and connection.reused
-            reusable = connection.release()
+            reusable = connection.reply is reply and connection.release()
             return False
         finally:
-            connection.reply = None
+            reusable, connection.reply = reusable or connection.reply is None, None
             if reusable:
                 self._put_back(connection)
             else:
@@ -135,3 +135,19 @@ class Pool:
         except Failure:
             return False  # A request will meet the same fault, and report it.
         return True
+
+
+def _start_if_open(connection: Connection, call: Any, reply: Reply) -> bool:
+    """Start on a connection that has waited. If it has been closed, wake the request to take another."""
+    if reply.done:
+        return True
+    connection.read()
+    if connection.closed:
+        if reply.wake:
+            reply.wake()
+        return False
+    try:
+        connection.start(call, reply)
+    except Exception as error:
+        reply.fail(error)
+    return True

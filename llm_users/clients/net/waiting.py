@@ -1,5 +1,7 @@
 """Blocks a request's greenlet until its reply is over or out of time."""
 
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 import gevent
@@ -11,29 +13,35 @@ from llm_users.clients.reply import Reply
 _SECOND_LOOK = 0.002
 
 
-def wait_for(reply: Reply) -> None:
-    """No timer is touched for a token."""
+def wait_for(reply: Reply, parse_backlog: Callable[[], None] = lambda: None) -> None:
+    """Or until `reply.wake` is called. No timer is touched for a token."""
     looked_again = False
-    while not reply.done:
-        if (left := reply.deadline() - monotonic()) > 0:
-            looked_again = False
-            _sleep(reply, min(left, reply.stall_timeout, 3600))
-        elif (failure := reply.overdue()).name == failures.ABANDONED or looked_again:
-            reply.fail(failure)
-        else:
-            # If this process was held up, what it waits for may be lying in the socket.
-            looked_again = True
-            _sleep(reply, _SECOND_LOOK)
+    try:
+        while not reply.done:
+            if (left := reply.deadline() - monotonic()) > 0:
+                looked_again, seconds = False, min(left, reply.stall_timeout, 3600)
+            elif (failure := reply.overdue()).name == failures.ABANDONED or looked_again:
+                return reply.fail(failure)
+            else:
+                # If this process was held up, what it waits for may be lying in the socket.
+                looked_again, seconds = True, _SECOND_LOOK
+            if _sleep(reply, seconds):
+                return
+            parse_backlog()
+    except gevent.GreenletExit:
+        parse_backlog()
+        raise
 
 
-def _sleep(reply: Reply, seconds: float) -> None:
-    """For that long, or until the reply ends. An Event would do, at several times the cost."""
+def _sleep(reply: Reply, seconds: float) -> bool:
+    """Whether it was woken before the time. An Event would do, at several times the cost."""
     hub = gevent.get_hub()
     waiter, timer = Waiter(hub), hub.loop.timer(seconds)
-    timer.start(waiter.switch, None, update=True)
-    reply.wake = lambda: hub.loop.run_callback(waiter.switch, None)
+    timer.start(waiter.switch, False, update=True)
+    reply.wake = partial(hub.loop.run_callback, waiter.switch, True)
     try:
-        waiter.get()
+        woken: bool = waiter.get()
     finally:
         reply.wake = None
         timer.close()
+    return woken

@@ -1,13 +1,10 @@
 """Writes to a socket without blocking."""
 
 import _socket
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import gevent
-
-from llm_users.clients.net.clock import STALLS
 
 _WRITE = 2
 _SLICE = 512 * 1024
@@ -26,8 +23,8 @@ class Writer:
         on_error: Callable[[OSError], None],
     ) -> None:
         self._sock, self._encrypt, self._on_error = sock, encrypt, on_error
-        self._pieces: deque[bytes | memoryview] = deque()
-        self._unsent = memoryview(b"")
+        self._pieces: list[bytes | memoryview] = []
+        self._unsent: bytes | memoryview = b""
         self._watcher: Any = None
 
     @property
@@ -41,36 +38,37 @@ class Writer:
 
     def stop(self) -> None:
         self._pieces.clear()
-        self._unsent = memoryview(b"")
+        self._unsent = b""
         if self._watcher is not None:
             self._watcher.close()
             self._watcher = None
-            STALLS.writers -= 1
 
     def _flush(self) -> None:
         try:
-            self._unsent = self._unsent or memoryview(self._next_slice())
-            self._unsent = self._unsent[self._sock.send(self._unsent) :]
+            self._unsent = data = self._unsent or self._next_slice()
+            sent = self._sock.send(data)
+            self._unsent = memoryview(data)[sent:] if sent < len(data) else b""
         except BlockingIOError:
             pass
         except OSError as error:
             self.stop()
             self._on_error(error)
         if not (self._unsent or self._pieces):
-            self.stop()
+            if self._watcher is not None:
+                self.stop()
         elif self._watcher is None:
             self._watcher = gevent.get_hub().loop.io(self._sock.fileno(), _WRITE)
             self._watcher.start(self._flush)
-            STALLS.writers += 1
 
     def _next_slice(self) -> bytes | memoryview:
-        taken, room = [], _SLICE
-        while self._pieces and room:
-            piece = self._pieces.popleft()
+        pieces, room = self._pieces, _SLICE
+        for count, piece in enumerate(pieces):
             if len(piece) > room:
-                self._pieces.appendleft(memoryview(piece)[room:])
-                piece = memoryview(piece)[:room]
-            taken.append(piece)
+                view = memoryview(piece)
+                taken, self._pieces = [*pieces[:count], view[:room]], [view[room:], *pieces[count + 1 :]]
+                break
             room -= len(piece)
+        else:
+            taken, self._pieces = pieces, []
         plain = taken[0] if len(taken) == 1 else b"".join(taken)
         return self._encrypt(plain) if self._encrypt else plain

@@ -2,9 +2,10 @@
 
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import httptools
+import msgspec
 
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure, error_event, error_words
@@ -42,7 +43,7 @@ class Parser(Protocol):
         """A whole body that was not a stream of events."""
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct):
     path: str
     """From the root: it includes the URL's prefix."""
     body: bytes | list[bytes] | None
@@ -61,7 +62,7 @@ class Response:
     """Parses one HTTP response. The `on_` methods are httptools' callbacks."""
 
     __slots__ = (
-        "_between_chunks", "_body", "_call", "_events", "_fed_at", "_headers", "_http", "_inflater",
+        "_body", "_call", "_events", "_fed_at", "_headers", "_http", "_inflater",
         "_may_learn", "_origin", "_status", "_token_event", "complete", "keep_alive", "reply",
     )  # fmt: skip
 
@@ -76,7 +77,7 @@ class Response:
         self._token_event: bytes | None = None
         """The latest piece of the body, if that was one event with a plain token."""
         self._may_learn = _TEMPLATES_FROM_ONE_REPLY
-        self.complete = self.keep_alive = self._between_chunks = False
+        self.complete = self.keep_alive = False
         self._http: Any = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> Match | None:
@@ -91,7 +92,8 @@ class Response:
         if not self._status and self.reply.received > _HEAD_BYTES:
             raise Failure(failures.TOO_LARGE, f"The reply's headers are over {_HEAD_BYTES // MIB} MiB")
         event, fast_path, reply = self._token_event, self._call.fast_path, self.reply
-        if not (event and fast_path and self._between_chunks and data.endswith(event + b"\r\n")):
+        # Two more bytes that were no part of the body can only have ended a chunk.
+        if not (event and fast_path and data.endswith(event + b"\r\n")):
             return None
         if self._inflater or reply.whole or reply.done or reply.watched:
             return None
@@ -133,12 +135,6 @@ class Response:
                 f"The reply is compressed with {coding.decode(errors='replace')}, though none was asked for"
             )
             self.reply.fail(Failure(failures.BAD_REPLY, words))
-
-    def on_chunk_header(self) -> None:
-        self._between_chunks = False
-
-    def on_chunk_complete(self) -> None:
-        self._between_chunks = True
 
     def on_body(self, chunk: bytes) -> None:
         if not self.reply.done:

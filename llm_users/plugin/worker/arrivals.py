@@ -4,16 +4,17 @@ import heapq
 import logging
 import math
 import random
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gevent
+import numpy as np
 from gevent.event import Event
 from locust.env import Environment
 from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopTest, StopUser
 
+from llm_users.clients.net.poller import poller
 from llm_users.plugin.system import yield_to_loop
 from llm_users.plugin.worker.sender import Sender
 from llm_users.workload import Job
@@ -22,9 +23,9 @@ logger = logging.getLogger(__name__)
 
 AHEAD = 0.25
 """Seconds before its time at which a job is started, so that a long prompt is written by then."""
-_BATCH = 0.02
+_BATCH = 0.05
 """Jobs due within this many seconds more are started in the same turn, which saves waking up for each."""
-_AT_A_TIME = 10
+_AT_A_TIME = 50
 _CONNECTING = 0.25
 
 
@@ -67,8 +68,8 @@ class Arrivals:
 
     def largest_burst(self) -> int:
         """The most that are due within the time that it may take to open a connection."""
-        dues = sorted(arrival.due for arrival in self.pending)
-        return max((bisect_right(dues, due + _CONNECTING) - n for n, due in enumerate(dues)), default=0)
+        dues = np.sort([arrival.due for arrival in self.pending])
+        return int((dues.searchsorted(dues + _CONNECTING, "right") - np.arange(len(dues))).max(initial=0))
 
     def add(self, job: Job) -> None:
         assert job.at is not None
@@ -99,7 +100,9 @@ class Arrivals:
                     self._added.wait(max(heap[0][0] - horizon, 0) if heap else None)
                     break
                 user = users[0] if len(users) == 1 else random.choices(users, weights)[0]
-                self.greenlets.add(gevent.spawn(self._serve_one, user, heapq.heappop(heap)[2]))
+                # A user's own code gets a new greenlet, with locals of its own.
+                start = self._sender.greenlets.start if user._runs_workload else gevent.spawn
+                self.greenlets.add(start(self._serve_one, user, heapq.heappop(heap)[2]))
             else:
                 yield_to_loop()
 
@@ -110,6 +113,7 @@ class Arrivals:
 
     def _serve_one(self, user: Any, arrival: Arrival) -> None:
         try:
+            poller().catch_up()
             self._guarded(user, user._arrive, arrival)
         finally:
             self.pending.discard(arrival)

@@ -1,23 +1,29 @@
 """What one User class sends with: a client for each target, the writer of prompts, and the checks."""
 
 import tempfile
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from llm_users.checks import Checker
 from llm_users.clients import Client
 from llm_users.config import Config
+from llm_users.conversation import Conversation
 from llm_users.errors import InputError
 from llm_users.plugin.messages import MAIN_TARGET, Setup
 from llm_users.plugin.scrubbing import scrubber_for
 from llm_users.plugin.system import yield_to_loop
 from llm_users.request import Request
-from llm_users.workload import Tokenizer, Writer
+from llm_users.workload import Job, Tokenizer, Writer
+
+_BEGUN_AHEAD = 15
 
 
 class Endpoint:
     def __init__(self, setup: Setup, tokenizer: Tokenizer, scratch: Path) -> None:
         self.config = config = Config.model_validate(setup.config)
         self.writer, self.checker = Writer(config, tokenizer, yield_to_loop), Checker(config)
+        self._begun: dict[int, tuple[Job, Conversation]] = {}
         self.scrub = scrubber_for(config)
         self.clients: dict[str, Client] = {}
         for name, target in {MAIN_TARGET: config.target, **config.targets}.items():
@@ -26,6 +32,13 @@ class Endpoint:
                     file.write(setup.ca_texts[name])
                 target = target.model_copy(update={"ca_file": file.name})
             self.clients[name] = Client(target, setup.servers[name], tokenizer.count, tokenizer.exact)
+
+    def conversation(self, job: Job, queued: Iterable[Job]) -> Conversation:
+        """That of a user's job. Those of the next few are begun with it, as many in a row cost far less."""
+        if id(job) not in self._begun:
+            jobs = [job, *islice(queued, _BEGUN_AHEAD)]
+            self._begun = {id(each): (each, self.writer.conversation(each)) for each in jobs}
+        return self._begun.pop(id(job))[1]
 
     def complete(self, request: Request) -> Request:
         """A request from the user's own code, as it is to be sent."""

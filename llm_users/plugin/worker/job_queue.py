@@ -17,7 +17,7 @@ class JobQueue:
 
     def __init__(self, ask: Callable[[], None]) -> None:
         self._ask = ask
-        self._jobs: deque[Job] = deque()
+        self.jobs: deque[Job] = deque()
         self._received = self._low = 0
         self._empty_since = math.inf
         self.takers: set[Any] = set()
@@ -26,7 +26,7 @@ class JobQueue:
 
     @property
     def taken(self) -> int:
-        return self._received - len(self._jobs)
+        return self._received - len(self.jobs)
 
     @property
     def starved_for(self) -> float:
@@ -36,18 +36,18 @@ class JobQueue:
     def add(self, job: Job) -> None:
         self._received += 1
         self._offer(job)
-        self._low, self._empty_since = len(self._jobs) // 2, monotonic()
+        self._low, self._empty_since = len(self.jobs) // 2, monotonic()
 
     def take(self) -> Job | None:
         """The next job, once there is one; None if `close` comes first."""
         if (taker := gevent.getcurrent()) not in self.takers:
             self.takers.add(taker)
             taker.rawlink(self.takers.discard)
-        if len(self._jobs) <= self._low:
+        if len(self.jobs) <= self._low:
             self._low = 0
             self._ask()
-        if self._jobs:
-            return self._jobs.popleft()
+        if self.jobs:
+            return self.jobs.popleft()
         if not self.waiting:
             self._empty_since = monotonic()
         self.waiting.append(promise := AsyncResult())
@@ -62,7 +62,7 @@ class JobQueue:
         return job
 
     def clear(self) -> None:
-        self._jobs.clear()
+        self.jobs.clear()
 
     def close(self) -> None:
         while self.waiting:
@@ -72,4 +72,4 @@ class JobQueue:
         if self.waiting:
             self.waiting.popleft().set(job)
         else:
-            self._jobs.append(job)
+            self.jobs.append(job)

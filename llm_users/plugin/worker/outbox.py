@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import gevent
+import msgspec
 from gevent.threadpool import ThreadPool
 from locust.env import Environment
 
@@ -18,11 +19,11 @@ from llm_users.prefixes import fingerprint
 from llm_users.record import Flow, Record
 from llm_users.request import Request
 
-_FULL = 40
+_FULL = 120
 """Records that a report can take without holding the loop for more than a millisecond or two."""
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct):
     """A request, and how its user sends it."""
 
     endpoint: Endpoint
@@ -34,6 +35,8 @@ class Call(NamedTuple):
     behind: float | None
     """For a user that sends back to back, the seconds after its last reply at which it was woken."""
     caught: CaughtReply | None
+    unhurried: bool
+    """No other request waits for its record."""
 
 
 @cache

@@ -1,6 +1,7 @@
 """When one user's requests leave: those of its own code, and those of the conversations that it holds."""
 
 import math
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -13,6 +14,7 @@ from llm_users.conversation import Conversation, Parallel, Wait
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import AHEAD, Arrival
 from llm_users.plugin.worker.caught import CaughtReply
+from llm_users.plugin.worker.greenlets import call_in_new_greenlet
 from llm_users.plugin.worker.outbox import Call
 from llm_users.plugin.worker.run import WorkerRun
 from llm_users.record import Flow, Record
@@ -21,8 +23,8 @@ from llm_users.request import Request
 _ARRIVAL: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 """Set in the greenlet of an open-loop arrival."""
 
-_ADMIT_AHEAD = 0.01
-"""Requests go to the client one to two of these before they are due, several in a turn, to be encoded."""
+_ENCODE_EVERY, _ENCODE_AHEAD = 0.025, 0.01
+"""Timed requests go to the client many at a time, which costs less, and early enough to be encoded."""
 _BACK_OFF = 0.1
 """A user's pause after it could not connect, without which users would spin on a dead server."""
 _WHILE_LOADING = 1.0
@@ -66,7 +68,7 @@ class Pacer:
                 else:
                     due = None
                     self._wait_for_turn()
-                if record := self._deliver(request, arrival, due, caught):
+                if record := self._deliver(request, arrival, due, call_in_new_greenlet, caught):
                     return record
                 flows.end_with_load()
                 if _ARRIVAL.get():
@@ -117,14 +119,18 @@ class Pacer:
         self._wait_for_turn()
         if (job := self._run.queue.take()) is None:
             raise StopUser
-        self._hold(self._endpoint.writer.conversation(job), None, None)
+        self._hold(self._endpoint.conversation(job, self._run.queue.jobs), None, None)
 
     def hold_arrival(self, arrival: Arrival) -> None:
-        self._hold(self._endpoint.writer.conversation(arrival.job), arrival, arrival.due)
+        job = arrival.job
+        self._hold(self._endpoint.writer.conversation(job), arrival, arrival.due, len(job.turns) == 1)
 
-    def _hold(self, conversation: Conversation, arrival: Arrival | None, due: float | None) -> None:
+    def _hold(
+        self, conversation: Conversation, arrival: Arrival | None, due: float | None, unhurried: bool = False
+    ) -> None:
         """Take its steps, until it ends or the load does. Its first request leaves at `due`."""
         sender, step = self.sender, next(conversation, None)
+        run = sender.greenlets.call if self._closed_loop else operator.call
         while step is not None:
             if isinstance(step, Wait):
                 # The next prompt is written during the pause, and an open loop has no pause at the end.
@@ -137,7 +143,7 @@ class Pacer:
             record = None
             if isinstance(step, Parallel):
                 self._hold_all(step.conversations, arrival, due)
-            elif (record := self._deliver(step, arrival, due, in_place=not self._closed_loop)) is None:
+            elif (record := self._deliver(step, arrival, due, run, None, unhurried)) is None:
                 return
             try:
                 step, arrival, due = conversation.send(record), None, None
@@ -175,22 +181,31 @@ class Pacer:
         request: Request,
         arrival: Arrival | None,
         due: float | None,
-        caught: CaughtReply | None = None,
-        in_place: bool = False,
+        run: Callable[..., Record | Exception],
+        caught: CaughtReply | None,
+        unhurried: bool = False,
     ) -> Record | None:
         sender = self.sender
-        if due is not None and (wait := (due // _ADMIT_AHEAD - 1) * _ADMIT_AHEAD - sender.now()) > 0:
-            gevent.sleep(wait)
+        if due is not None:
+            self._sleep_until(due - due % _ENCODE_EVERY - _ENCODE_AHEAD)
+            if sender.near_cap:  # It counts as open from when the client has it, until it has been parsed.
+                unhurried = False
+                self._sleep_until(due - _ENCODE_AHEAD / 2)
         self._run.arrivals.pending.discard(arrival)
         self._run.census.sent(self._user)
         began = sender.now()
         behind = self._behind if began < self._back_to_back_until else None
         self._back_to_back_until = 0.0
-        call = Call(self._endpoint, request, self._user.context(), due, self._setting_up, behind, caught)
-        record = sender.send(call, in_place=in_place)
+        context = self._user.context()
+        call = Call(self._endpoint, request, context, due, self._setting_up, behind, caught, unhurried)
+        record = sender.send(call, run)
         if record and self._closed_loop:
             self._pace(record, began)
         return record
+
+    def _sleep_until(self, time: float) -> None:
+        if (wait := time - self.sender.now()) > 0:
+            gevent.sleep(wait)
 
     def _pace(self, record: Record, began: float) -> None:
         now = self.sender.now()

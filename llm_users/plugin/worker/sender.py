@@ -14,6 +14,7 @@ from llm_users.plugin.budget import Lease, Usage
 from llm_users.plugin.messages import MAIN_TARGET
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.system import yield_to_loop
+from llm_users.plugin.worker.greenlets import Greenlets
 from llm_users.plugin.worker.outbox import Call, Outbox
 from llm_users.plugin.worker.stats import token_listener
 from llm_users.record import Record
@@ -33,9 +34,10 @@ class Sender:
         self.epoch = epoch
         self.schedule, self.lease, self.usage = Schedule(), Lease(-math.inf), Usage()
         self.leaving = self.closed = False
-        self.in_flight = 0
+        self.in_flight, self._cap = 0, load.max_in_flight
         self.busy: set[Any] = set()
         """The greenlets that have a request open, or are telling listeners of it."""
+        self.greenlets = Greenlets()
         self._exchanging: set[Any] = set()
         self._changed, self._closing = Event(), Event()
         self._next_user = self._drained_at = 0.0
@@ -43,8 +45,13 @@ class Sender:
     def now(self) -> float:
         return monotonic() + self.epoch
 
+    @property
+    def near_cap(self) -> bool:
+        """Whether half of this worker's share of `load.max_in_flight` is open."""
+        return 2 * self.in_flight + 1 >= self._cap
+
     def follow(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+        self.schedule, self._cap = schedule, max(self._load.max_in_flight // schedule.workers, 1)
         self._wake()
 
     def renew(self, lease: Lease) -> None:
@@ -58,6 +65,7 @@ class Sender:
         """Stop the users that wait here, or Locust would wait out its `--stop-timeout` for them."""
         self.closed = True
         self._closing.set()
+        self.greenlets.close()
         self.follow(Schedule())
         gevent.spawn(self.cut_off)
 
@@ -86,19 +94,18 @@ class Sender:
         if (seconds is None or seconds > 0) and self._closing.wait(seconds):
             raise StopUser
 
-    def send(self, call: Call, *, in_place: bool) -> Record | None:
+    def send(self, call: Call, run: Callable[..., Record | Exception]) -> Record | None:
         """Send now or when it is due, and wait for the record. None if the load has ended by then.
 
-        Unless `in_place`, it has a greenlet of its own, and so outlives a user that is stopped or times out.
+        `run` calls a function. In another greenlet, the request outlives a user that is stopped or times out.
         """
         if (admitted := self._admit(call)) is None:
             return None
         phase, start, _ = admitted
-        share_of_cap = max(self._load.max_in_flight // self.schedule.workers, 1)
-        if not phase.closed_loop and self.in_flight >= share_of_cap:
+        if self.in_flight >= self._cap and not phase.closed_loop:
             return self._keep(call, self._dropped(call.request, start), *admitted)
         self.in_flight += 1
-        outcome = self._run(call, admitted) if in_place else gevent.spawn(self._run, call, admitted).get()
+        outcome = run(self._run, call, admitted)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -137,7 +144,7 @@ class Sender:
         try:
             due = None if call.due is None else call.due - self.epoch
             client = call.endpoint.clients[call.request.target or MAIN_TARGET]
-            return client.send(call.request, due, token_listener(call.request))
+            return client.send(call.request, due, token_listener(call.request), call.unhurried)
         finally:
             self._exchanging.discard(current)
             self.in_flight -= 1

@@ -1,0 +1,191 @@
+"""Decides when sockets are read and timed requests leave, and notices when this process was not looking."""
+
+import heapq
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from time import monotonic, time
+from typing import Any, Protocol
+
+import gevent
+from gevent.monkey import get_original
+
+from llm_users.clients.net.clock import wall_offset
+from llm_users.clients.net.reader import Found, PythonSocketReader, Selector
+from llm_users.clients.net.timer import Timer
+
+_READ = 1
+_TICK = 0.003
+_PAUSE = _TICK + 0.002
+_BUSY_TICK = 0.002
+_BUSY_STREAMS = 32
+_BUSY_GAP = 0.01
+_LEAST_FOR_OTHERS = 0.0015
+"""Between two ticks, however long the first took, or reading would leave no time for sending."""
+_PARSE_EVERY = 0.025
+_CLOCK_STEP = 0.00005
+
+
+class Polled(Protocol):
+    def read(self) -> None: ...
+    def receive(self, found: Found) -> None: ...
+    def parse_backlog(self) -> None: ...
+
+
+class Poller:
+    """One for each event loop. As a context manager, it counts the requests that are open.
+
+    While any is, it polls on a timer too, and a missed tick shows that the loop was held up. Timing the
+    loop's own work would not do: a process can be frozen while it waits.
+    """
+
+    def __init__(self) -> None:
+        self.offset = wall_offset()
+        self.since = self._polled = self._catching_up_until = self._parse_at = monotonic()
+        """Whatever is read now came after this time, or it would have been read already."""
+        self.token_gap = 0.0
+        """The mean gap in the latest stream that had kernel times."""
+        self.busy = False
+        """Only the timer polls, as waking for each token costs more than reading it. A token that waits
+        keeps its kernel time, and it waits only where it cannot meet the next one."""
+        self.unparsed: deque[Polled] = deque()
+        """Those with a backlog. Parsing many in a row costs half as much as waking up for each."""
+        self._open, self._next = 0, math.inf
+        self._alarms: list[tuple[float, int, Callable[[], object]]] = []
+        self._numbers = count()
+        self._connections: dict[PythonSocketReader, Polled] = {}
+        self._loop, self._timer = gevent.get_hub().loop, Timer(self._turn)
+        self._selector = Selector() if sys.platform == "linux" else None
+        self._watchers: dict[object, Any] = {}
+        if self._selector:
+            self._watchers[self] = self._loop.io(self._selector.fileno(), _READ, ref=False)
+            self._watchers[self].start(self._turn)
+
+    def add(self, connection: Polled, reader: PythonSocketReader, descriptor: int) -> None:
+        if self._selector:
+            self._selector.add(reader)
+            self._connections[reader] = connection
+        else:
+            self._watchers[reader] = self._loop.io(descriptor, _READ)
+            self._watchers[reader].start(connection.read)
+
+    def remove(self, reader: PythonSocketReader) -> None:
+        if self._selector:
+            self._selector.remove(reader)
+            del self._connections[reader]
+        else:
+            self._watchers.pop(reader).close()
+
+    def __enter__(self) -> None:
+        self._open += 1
+        if self._next == math.inf:
+            self.offset = wall_offset()
+            self.since = self._polled = monotonic()
+            self._set_timer()
+
+    def __exit__(self, *_: object) -> None:
+        self._open -= 1
+
+    def at(self, due: float, callback: Callable[[], object]) -> None:
+        """For an open request. The callback must neither block nor raise."""
+        heapq.heappush(self._alarms, (due, next(self._numbers), callback))
+        if due < self._next:
+            self._set_timer()
+
+    def catch_up(self) -> None:
+        """Send and read now, if it is time to. Call it between pieces of work that may come in a row."""
+        if monotonic() >= self._next:
+            self._poll()
+
+    def gather(self) -> None:
+        """Bring the times of every open reply up to date, but for its backlog."""
+        for reader in self._connections:
+            reader.gather()
+
+    def watched_until(self) -> float:
+        """Now, or the start of the pause that the loop is just coming out of."""
+        now = monotonic()
+        return self.since if now - self.since > _PAUSE else now
+
+    def abandon(self) -> None:
+        """In a forked process, which shares the selector and the timer with its parent."""
+        self._timer.stop()
+        for watcher in self._watchers.values():
+            watcher.stop()
+
+    def _turn(self) -> None:
+        self._poll()
+        if self.unparsed and (self._polled >= self._parse_at or not self.busy):
+            self._parse_at = self._polled + _PARSE_EVERY
+            for _ in range(len(self.unparsed)):
+                self.unparsed.popleft().parse_backlog()
+                self.catch_up()
+
+    def _poll(self) -> None:
+        alarms = self._alarms
+        while alarms and alarms[0][0] <= monotonic():
+            heapq.heappop(alarms)[2]()
+        now = monotonic()
+        if now - self._polled > _PAUSE:
+            # Sockets that the event loop watches by itself are read up to a turn later.
+            self.since, self._catching_up_until = self._polled, now + _TICK / 2
+        elif now > self._catching_up_until:
+            self.since = self._polled
+        self._polled = now
+        if not -_CLOCK_STEP < time() - now - self.offset < _CLOCK_STEP:
+            self.offset = wall_offset()
+        try:
+            if self._selector:
+                for reader, found in self._selector.read(self.offset):
+                    if connection := self._connections.get(reader):
+                        connection.receive(found)
+                if self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
+                    self._switch()
+        finally:
+            if now > self._catching_up_until:
+                self.since = now
+            self._set_timer()
+
+    def _switch(self) -> None:
+        self.busy = not self.busy
+        if self.busy:
+            self._watchers[self].stop()
+        else:
+            self._watchers[self].start(self._turn)
+
+    def _set_timer(self) -> None:
+        tick = self._polled + (_BUSY_TICK if self.busy else _TICK)
+        tick = max(tick, monotonic() + _LEAST_FOR_OTHERS)
+        if self._alarms and (due := self._alarms[0][0]) < tick + _BUSY_TICK / 4:
+            self._next = due
+            self._timer.set(due, True)
+        elif self._open or self._alarms or self.unparsed:
+            self._next = tick
+            self._timer.set(tick, False)
+        else:
+            self._next = math.inf
+            self._timer.stop()
+
+
+_thread: Any = get_original("_thread", "_local")()
+
+
+def poller() -> Poller:
+    """That of this thread: `query_llm` may be called from several."""
+    try:
+        found: Poller = _thread.poller
+    except AttributeError:
+        found = _thread.poller = Poller()
+    return found
+
+
+def _after_fork() -> None:
+    if inherited := vars(_thread).pop("poller", None):
+        inherited.abandon()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

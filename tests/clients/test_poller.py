@@ -1,0 +1,109 @@
+"""When sockets are read and parsed, and when timed requests leave."""
+
+import os
+import subprocess
+import sys
+import time
+
+import gevent
+import pytest
+
+from llm_users.clients.net import poller as poller_module
+from llm_users.clients.net.poller import Poller, poller
+from tests.support.clients import REQUEST, client_for, play, until
+from tests.support.mock import DONE, HANG, STREAM_HEAD, Mock, chat, chunk, stream
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs epoll and kernel timestamps")
+STOP = chat(finish="stop")
+
+
+@pytest.fixture
+def always_busy(monkeypatch):
+    """No read is late, and a backlog is parsed only when something needs it."""
+    monkeypatch.setattr(poller_module, "_BUSY_STREAMS", 1)
+    monkeypatch.setattr(poller_module, "_BUSY_GAP", 0)
+    monkeypatch.setattr("llm_users.clients.net.connection._LATE", 60)
+    monkeypatch.setattr(poller(), "_parse_at", float("inf"))
+
+
+def test_alarms_ring_in_order_and_never_early():
+    rung, now = [], time.monotonic()
+    with poller():
+        for due in (now + 0.03, now + 0.0105, now - 1, now + 0.01):
+            poller().at(due, lambda due=due: rung.append((due, time.monotonic())))
+        until(lambda: len(rung) == 4)
+    assert rung == sorted(rung)
+    assert all(due <= when for due, when in rung)
+
+
+def test_work_in_a_row_lets_a_request_leave_between_its_pieces():
+    rung = []
+    with poller():
+        poller().at(time.monotonic() + 0.01, lambda: rung.append(True))
+        time.sleep(0.02)
+        assert not rung
+        poller().catch_up()
+    assert rung
+
+
+def test_a_connection_that_is_closed_before_its_request_is_due_costs_it_nothing():
+    with Mock(stream(chat("a"), STOP, DONE), idle=0.1) as mock:
+        client = client_for(mock.url)
+        record = client.send(REQUEST, time.monotonic() + 0.5)
+    assert (record.status, record.retried, len(mock.posts), mock.connections) == ("ok", False, 1, 2)
+
+
+@linux
+def test_a_reply_that_is_parsed_later_keeps_its_times(always_busy):
+    with Mock(stream(0.05, chat("a "), 0.1, chat("b"), STOP, DONE)) as mock:
+        client = client_for(mock.url)
+        sending = gevent.spawn(client.send, REQUEST, None, None, True)
+        until(lambda: mock.posts and not mock.open)
+        gevent.sleep(0.3)
+        assert not sending.ready()
+        poller()._parse_at, parsed = 0, time.monotonic()
+        record = sending.get()
+    assert (record.status, record.text) == ("ok", "a b")
+    assert record.ttft_ms >= 50
+    assert record.start - client.epoch + record.e2e_ms / 1000 < parsed - 0.29
+
+
+@linux
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [(stream(chat("a"), STOP, DONE), "ok"), ([STREAM_HEAD, chunk(chat("a")), HANG], "cut_off")],
+)
+def test_what_was_read_and_not_yet_parsed_counts_when_the_run_ends(always_busy, script, status):
+    with Mock(script) as mock:
+        client = client_for(mock.url)
+        sending = gevent.spawn(client.send, REQUEST, None, None, True)
+        until(lambda: any(b"content" in read[0] for each in poller().unparsed for read in each._backlog))
+        until(lambda: status != "ok" or any(b"DONE" in read[0] for read in poller().unparsed[-1]._backlog))
+        sending.kill()
+    assert (sending.value.status, sending.value.text) == (status, "a")
+
+
+def test_without_epoll_the_event_loop_watches_each_socket(monkeypatch):
+    monkeypatch.setattr(poller_module, "Selector", lambda: None)
+    monkeypatch.setattr(poller_module._thread, "poller", Poller(), raising=False)
+    words = [f"{number} " for number in range(40)]
+    record = play(stream(*(step for word in words for step in (0.001, chat(word))), STOP, DONE))
+    assert (record.status, record.text, poller()._watchers) == ("ok", "".join(words), {})
+
+
+FORKING = """
+import os, sys, gevent
+from tests.support.clients import send
+send(sys.argv[1])
+child = gevent.fork()
+assert {send(sys.argv[1], timeout=20).text for _ in range(20)} == {"a b"}
+sys.exit(child and os.waitpid(child, 0)[1] > 0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_reads_its_own_sockets(pytestconfig):
+    with Mock(stream(0.002, chat("a "), 0.002, chat("b"), STOP, DONE)) as mock:
+        command = [sys.executable, "-c", FORKING, mock.url]
+        subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=60)
+    assert len(mock.posts) == 41
