@@ -66,6 +66,8 @@ class Collector:
         size = max(len(records), sum([len(record.gaps) for record in records]) / _GAP_BYTES)
         chunks = math.ceil(size / at_a_time)
         for first, last in pairwise(np.linspace(0, len(records), min(chunks, len(records)) + 1, dtype=int)):
+            if first:
+                pause()
             batch = Batch(records[first:last], self.run, self._objectives, self._probing, pause)
             pause()
             self._add(batch, pause)
@@ -93,8 +95,8 @@ class Collector:
         errors = self._details.add(batch)
         pause()
         self._timeline.add(batch, errors)
-        pause()
         self._recent.add(batch, errors)
+        pause()
         self._waits.add(batch, keys["scenario"], keys["stage"])
         self._silence.add(batch)
         self._cache_ages.add(batch)
