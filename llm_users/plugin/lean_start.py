@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
 
@@ -23,13 +23,17 @@ def _attribute(name: str) -> ModuleType:
 
 
 def _import_locust() -> None:
-    """Its web UI takes 5 MB and 0.15 s with Flask, so that is left until it is asked for."""
+    # Its web UI takes 5 MB and 0.15 s with Flask, so that is left until it is asked for.
     stand_in = sys.modules[_WEB] = ModuleType(_WEB)
     vars(stand_in).update(WebUI=_web_ui)
+    # gevent would search every installed package for plugins 25 times as it patches, which takes 0.3 s.
+    search = metadata.entry_points
+    vars(metadata).update(entry_points=search().select)
     try:
         vars(import_module("locust")).setdefault("__getattr__", _attribute)
     finally:
         del sys.modules[_WEB]
+        vars(metadata).update(entry_points=search)
 
 
 # numpy would start a thread for each core, which spins for a while and which we give no work.
