@@ -20,7 +20,7 @@ _SLOTS_TRIED = 16
 _FITTED_TO = ("start", "first", "last", "end", "ttft", "uncached", "open")
 
 
-class Line(NamedTuple):
+class LinearFit(NamedTuple):
     base: float
     slope: float
     slope_error: float
@@ -31,7 +31,7 @@ class Line(NamedTuple):
         return np.maximum(self.base + self.slope * tokens, 0.01)
 
 
-def fit_line(tokens: Floats, ms: Floats) -> Line:
+def fit_line(tokens: Floats, ms: Floats) -> LinearFit:
     """By least absolute deviations, which outliers do not pull. It is flat unless the slope is clear."""
     stride = len(ms) // _MOST_ROWS + 1
     tokens, ms = tokens[::stride], ms[::stride]
@@ -51,11 +51,11 @@ def fit_line(tokens: Floats, ms: Floats) -> Line:
             base = quantile(ms - slope * tokens)
         else:
             slope, error = 0.0, error + max(slope, 0) / 2
-    line = Line(base, slope, error, 1)
+    line = LinearFit(base, slope, error, 1)
     return line._replace(spread=quantile(ms / line.at(tokens), 0.9))
 
 
-def _is_slower(tokens: Floats, ttft: Floats, calm: int, line: Line) -> bool:
+def _is_slower(tokens: Floats, ttft: Floats, calm: int, line: LinearFit) -> bool:
     """Whether, by this line, the requests after the first `calm` took longer than those."""
     expected = line.at(tokens)
     before, after = np.sort((ttft / expected)[:calm]), (ttft / expected)[calm:]
@@ -67,7 +67,7 @@ def _is_slower(tokens: Floats, ttft: Floats, calm: int, line: Line) -> bool:
     return bool(quantile(after) > (1.15 * quantile(before) if z > 2.5 else 2 * quantile(before, 0.9)))
 
 
-def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> Line:
+def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> LinearFit:
     """Take in groups of ever more loaded requests, but for those slower than their lengths can explain."""
     calm, seen = order[:LEAST_ROWS], LEAST_ROWS
     line = fit_line(tokens[calm], ttft[calm])
@@ -86,13 +86,13 @@ def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> Line:
     return line
 
 
-def _fit_slots(served: Rows) -> tuple[Line, int] | None:
+def _fit_slots(served: Rows) -> tuple[LinearFit, int] | None:
     """The number of requests run at once that explains TTFT best, if any explains it better than no limit."""
     served = served.take(np.argsort(served["start"], kind="stable"))
     starts, ends, timed = served["start"], np.sort(served["end"]), ~np.isnan(served["ttft"])
     tokens, first = served["uncached"][timed], served["first"][timed]
 
-    def attempt(slots: int) -> tuple[float, Line, Floats]:
+    def attempt(slots: int) -> tuple[float, LinearFit, Floats]:
         let_in = starts.copy()
         let_in[slots:] = np.maximum(starts[slots:], ends[: max(len(ends) - slots, 0)])
         service = first - let_in[timed]
@@ -116,7 +116,7 @@ def _fit_slots(served: Rows) -> tuple[Line, int] | None:
     return (line, slots) if fits and loss < 0.8 * attempt(len(served))[0] else None
 
 
-def _fit(served: Rows) -> tuple[Line, int] | None:
+def _fit(served: Rows) -> tuple[LinearFit, int] | None:
     timed = served.compress(~np.isnan(served["ttft"]))
     if len(timed) < LEAST_ROWS:
         return None
@@ -138,7 +138,7 @@ class Prefill:
     """Each server's line. A window of constant overload has no calm requests, and keeps the line before."""
 
     def __init__(self) -> None:
-        self._fits: dict[int, tuple[Line, int]] = {}
+        self._fits: dict[int, tuple[LinearFit, int]] = {}
 
     def split(self, rows: Rows) -> None:
         """Fill in `open`, `slots`, `prefill`, `spread`, `slope` (if it is well known) and `slope_limit`."""

@@ -33,7 +33,7 @@ def other_failures(runner: Runner, run: Run) -> dict[str, int]:
             excused = min(in_flows[call], error.occurrences)
             in_flows[call] -= excused
             add(f"{call}: {locust_compat.describe(error)}", error.occurrences - excused)
-    for exception in runner.exceptions.values():
+    for exception in locust_compat.task_errors(runner):
         places = _PLACE.findall(exception["traceback"])[-1:]
         add(", in ".join([f"a task raised: {exception['msg']}", *places]), exception["count"])
     if locust_compat.take_unhandled_exception() or any(report.raised for report in reports):
