@@ -9,7 +9,7 @@ from llm_users.clients.failures import error_words
 from llm_users.clients.net.address import target_address
 from llm_users.clients.preflight import fetch
 from llm_users.clients.survey import CHECK_TIMEOUT, json_object, key_refused
-from llm_users.config import Target
+from llm_users.config import Config, Target
 from llm_users.errors import InputError
 
 TRITON_APIS = ("triton-hf", "triton-vllm", "triton-trtllm")
@@ -48,8 +48,9 @@ def detect_apis(target: Target, timeout: float = CHECK_TIMEOUT) -> tuple[str, ..
     )
 
 
-def api_hint(target: Target, key: str) -> str:
-    """A sentence for a server that lacks the API's route, if it shows another API. `key` is the target's."""
+def api_hint(config: Config, name: str | None) -> str:
+    """A sentence for a server that lacks the API's route, if it shows another API. `name` is a target's."""
+    target, key = (config.targets[name], f"targets.{name}") if name else (config.target, "target")
     with suppress(InputError):
         if not target.preflight or target.api in (apis := detect_apis(target, _HINT_TIMEOUT)):
             return ""

@@ -22,5 +22,5 @@ TGI = {"/info": response(200, {"model_id": "m"})}
 )
 def test_another_api_is_named_only_where_the_server_shows_no_sign_of_ours(pages, api, named):
     with Mock(pages=pages) as mock:
-        hint = api_hint(load_config(None, {"target.url": mock.url, "target.api": api}).target, "target")
+        hint = api_hint(load_config(None, {"target.url": mock.url, "target.api": api}), None)
     assert hint == (f" The server looks like one for {named}; set target.api to that." if named else "")

@@ -10,6 +10,8 @@ from time import monotonic
 
 import pytest
 
+from tests.support.mock import Mock, response
+
 QUICK = ("--ttft-ms", 20, "--tpot-ms", 2)
 WHOLE_REPLIES = {"stream": False, "model": "m", "preflight": False}
 REPLY = {
@@ -127,3 +129,9 @@ def test_a_bad_target_or_schema_gives_status_2_before_any_load(runs, simulator, 
     sections = json.loads(json.dumps(sections).replace("DEAD", dead.url))
     assert clue in runs.run(runs.config(sim.url, **sections)).wait(2, seconds=40).output
     assert sim.log() == []
+
+
+def test_a_wrong_api_is_told_the_right_one(runs):
+    with Mock(response(404), pages={"/v1/models": response(200, {"data": [{"id": "m"}]})}) as mock:
+        output = runs.run(runs.config(mock.url, "tgi", load={"requests": 1})).wait(2).output
+    assert "looks like one for openai-chat; set target.api to that" in " ".join(output.split())

@@ -13,12 +13,14 @@ from locust import TaskSet, User
 from locust.env import Environment
 from locust.runners import STATE_RUNNING, STATE_SPAWNING
 
+from llm_users.clients.detect import api_hint
 from llm_users.config import Config
 from llm_users.errors import Exit, InputError
 from llm_users.metrics import exit_status
 from llm_users.metrics.search import Search, search_status
 from llm_users.plugin import locust_compat, system
 from llm_users.plugin.llm_user import LLMUser, is_llm_user
+from llm_users.plugin.master.first_replies import NoSuchRoute
 from llm_users.plugin.master.fleet import Fleet
 from llm_users.plugin.master.lifecycle import Ending, Lifecycle, State, Status
 from llm_users.plugin.master.load_control import LoadController
@@ -208,6 +210,8 @@ class Master:
         run.info.other_failures = other_failures(self._runner, run)
         summary = run.finish(controller.search)
         self.folders.append(run.folder.path)
+        if isinstance(life.problem, NoSuchRoute):
+            life.problem = InputError(f"{life.problem}{api_hint(run.config, life.problem.target)}")
         if life.problem:
             self._terminal.error(f"{life.problem} The results so far are in {run.folder.path}.")
             return

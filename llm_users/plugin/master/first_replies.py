@@ -14,6 +14,14 @@ _AT_WORK = 0.5
 _ROUNDING = 1e-5
 
 
+class NoSuchRoute(InputError):
+    """The first requests got 404 or 405, as those of a wrong API do."""
+
+    def __init__(self, message: str, target: str | None) -> None:
+        super().__init__(message)
+        self.target = target
+
+
 class FirstReplies:
     """Tells a server that is loading from one that is overloaded, and finds one that refuses everything."""
 
@@ -78,6 +86,8 @@ class FirstReplies:
         """Set if a target has refused all its requests. `all_in` says that no more are to be waited for."""
         for target, (first, *others) in self._refusals.items():
             if all_in or len(others) + 1 == _ENOUGH:
+                if first.error in ("http_404", "http_405"):
+                    return NoSuchRoute(_explain(first, target), target)
                 return InputError(_explain(first, target))
         return None
 
