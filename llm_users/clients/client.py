@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import uuid
 from collections.abc import Callable
 from time import monotonic
@@ -53,7 +54,7 @@ class Client:
     ) -> None:
         self.epoch = wall_offset() if epoch is None else epoch
         """Unix time minus monotonic time."""
-        self._target, self._count = target, count
+        self._timeouts, self._count = (target.timeout, target.stall_timeout), count
         self._api = api = cast(Adapter, target.description)
         self._recorder = Recorder(api, target.streams, self._tokens, exact, scrubber(target))
         if server.exact_model and target.model in (None, server.model):
@@ -90,9 +91,8 @@ class Client:
         Never raises: a greenlet that is killed gets a `cut_off` record. `on_token` runs in the event loop,
         and must not block. If `unhurried`, the record may come 25 ms late, with the same figures.
         """
-        target = self._target
-        reply = Reply(due, target.timeout, target.stall_timeout, request.abandon_after, on_token)
-        reply.unhurried = unhurried and on_token is None
+        patience = math.inf if request.abandon_after is None else request.abandon_after
+        reply = Reply(due, *self._timeouts, patience, on_token, unhurried and on_token is None)
         url, transport = self._replicas[self._replica_of(request) if len(self._replicas) > 1 else 0]
         self._open[reply] = None
         try:

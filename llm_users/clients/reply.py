@@ -7,10 +7,12 @@ import logging
 import math
 from array import array
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
+from msgspec import field
 
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure
@@ -53,33 +55,51 @@ class Run(msgspec.Struct, gc=False):
     """The first is one event's text. A later one may hold that of several."""
 
 
-class Reply:
+class Reply(msgspec.Struct, eq=False):
     """Times are monotonic seconds. Whichever of `end` and `fail` comes first decides."""
 
-    # The defaults stand here, so that a request pays only for the fields that it sets.
+    due: float | None = None
+    timeout: float = math.inf
+    stall_timeout: float = math.inf
+    abandon_after: float = math.inf
+    on_token: OnToken | None = None
+    unhurried: bool = False
+    """Nothing waits for its end, so what is read for it may be parsed a little later."""
+
     # Set by the transport:
+    now: float = field(default_factory=monotonic)
+    """When the bytes that are being parsed arrived."""
+    start: float = 0.0
     sent: float | None = None
     connect: float | None = None
-    idle = 0.0
-    received = 0
-    stamped = True
-    retried = False
-    held_for_ack = False
-    headers: dict[bytes, bytes] = {}  # noqa: RUF012 - replaced, never changed
-    unhurried = False
-    """Nothing waits for its end, so what is read for it may be parsed a little later."""
+    lag: float = 0.0
+    idle: float = 0.0
+    received: int = 0
+    stamped: bool = True
+    retried: bool = False
+    held_for_ack: bool = False
+    late_reads: list[LateRead] = []
+    headers: dict[bytes, bytes] = {}
     wake: Callable[[], object] | None = None
     """Called when the reply ends."""
 
     # Set by the API:
-    streamed = True
+    times: "array[float]" = field(default_factory=partial(array, "d"))
+    """Of every event with a token. The fast path appends to this and to `ungathered` by itself."""
+    ungathered: bytearray = field(default_factory=bytearray)
+    runs: list[Run] = []
+    silences: list[tuple[float, int]] = []
+    """The time and choice of each event without text. Only the server's count tells if it is a token."""
+    finishes: dict[int, float] = {}
+    """By choice, when its finish reason came."""
+    streamed: bool = True
     """False for a reply that came whole, whose tokens have no times."""
-    choices = 1
-    limit = math.inf
+    choices: int = 1
+    limit: float = math.inf
     """The most tokens that were asked for, over all choices."""
     text: str | None = None
     """The whole text, if it is not the tokens' texts joined."""
-    body = b""
+    body: bytes = b""
     server_id: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -87,39 +107,20 @@ class Reply:
     reasoning_tokens: int | None = None
     audio_seconds: float | None = None
     finish_reason: str | None = None
-    whole = False
+    whole: bool = False
     """The last token has come, so a connection that breaks or stalls from now on is no failure."""
-    token_per_event = False
+    token_per_event: bool = False
     amend_count: Callable[[int], int] | None = None
     """Corrects our tokenizer's count of the output, where the API knows better."""
 
-    done = False
+    done: bool = False
+    ended: float = 0.0
     failure: Failure | None = None
 
-    def __init__(
-        self,
-        due: float | None = None,
-        timeout: float = math.inf,
-        stall_timeout: float = math.inf,
-        abandon_after: float | None = None,
-        on_token: OnToken | None = None,
-    ) -> None:
-        self.due, self.timeout, self.stall_timeout = due, timeout, stall_timeout
-        self.abandon_after = math.inf if abandon_after is None else abandon_after
-        self._on_token, self.watched = on_token, on_token is not None
-        self.now = self.ended = monotonic()
-        """When the bytes that are being parsed arrived."""
-        self.start = self.now if due is None else due
-        self.lag = max(0.0, self.now - self.start)
-        self.late_reads: list[LateRead] = []
-        self.times = array("d")
-        """Of every event with a token. The fast path appends to this and to `ungathered` by itself."""
-        self.ungathered = bytearray()
-        self.runs: list[Run] = []
-        self.silences: list[tuple[float, int]] = []
-        """The time and choice of each event without text. Only the server's count tells if it is a token."""
-        self.finishes: dict[int, float] = {}
-        """By choice, when its finish reason came."""
+    def __post_init__(self) -> None:
+        self.start = self.now if self.due is None else self.due
+        if self.now > self.start:
+            self.lag = self.now - self.start
 
     def add(
         self, kind: Kind, text: str, choice: int = 0, call: dict[str, Any] | None = None, again: bool = False
@@ -132,8 +133,8 @@ class Reply:
             run.pieces.append(text)
         else:
             self.runs.append(Run(max(0, len(self.times) - 1), kind, choice, call, [text]))
-        if self._on_token is not None and self.streamed:
-            self._on_token(text, (self.now - self.start) * 1000, kind)
+        if self.on_token is not None and self.streamed:
+            self.on_token(text, (self.now - self.start) * 1000, kind)
 
     def token(self, text: str) -> None:
         self.add("answer", text)

@@ -181,7 +181,7 @@ class Channel:
                 answer, plain = True, False
             at = end
         self._torn_frame = data[at:]
-        self.after_token = plain and at == size and not (self._reply.done or self._reply.watched)
+        self.after_token = plain and at == size and not (self._reply.done or self._reply.on_token)
         return answer or self._owed > _TOP_UP
 
     def match(self, data: bytes) -> tuple[int, bytes] | None:

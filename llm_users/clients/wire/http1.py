@@ -95,7 +95,7 @@ class Response:
         # Two more bytes that were no part of the body can only have ended a chunk.
         if not (event and fast_path and data.endswith(event + b"\r\n")):
             return None
-        if self._inflater or reply.whole or reply.done or reply.watched:
+        if self._inflater or reply.whole or reply.done or reply.on_token:
             return None
         if len(reply.times) + 1 == reply.limit:  # Only the last token is left, which is never plain.
             return None
