@@ -1,24 +1,26 @@
 """Text files as people save them: gzipped or not, in Unicode or a Windows code page, with any line ends."""
 
+import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import chardetng_py
+
 from llm_users.errors import InputError
 from llm_users.limits import MIB, PROMPT_BYTES
 
 _CHUNK = 1 << 16
-_HEAD_BYTES = 16 * MIB
-"""How much of a file its encoding is told from."""
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251", "cp1254", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"),
-)
-"""Not the Central European, Baltic, Greek and Hebrew pages, for which short Western text is often taken."""
+_SAMPLE_BYTES = 1 << 16
+_SEARCHED_BYTES = 16 * MIB
+"""How far a file is searched for a byte that is not ASCII, to guess its encoding by."""
+_KINDS_OF_ACCENTS = 8
+_AS_WINDOWS_WRITES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "cp950"}
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file; export it as JSONL or CSV",
@@ -97,7 +99,7 @@ class TextFile:
                 stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
                 if not file.seekable():  # A pipe, such as a config on stdin.
                     stream = io.BufferedReader(io.BytesIO(stream.read(PROMPT_BYTES + 1)))
-                self._encoding = self._encoding or self._guess_encoding(stream.read(_HEAD_BYTES + 1))
+                self._encoding = self._encoding or self._guess_encoding(stream)
                 stream.seek(0)
                 with io.TextIOWrapper(stream, self._encoding) as text:
                     yield text
@@ -113,13 +115,18 @@ class TextFile:
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"{self.path} cannot be read ({cause}); check the path and its rights") from None
 
-    def _guess_encoding(self, head: bytes) -> str:
+    def _guess_encoding(self, stream: io.BufferedIOBase) -> str:
+        sample = stream.read(_SAMPLE_BYTES)
         for start, kind in _NOT_TEXT.items():
-            if re.match(start, head):
+            if re.match(start, sample):
                 raise InputError(f"{self.path} is {kind}")
-        if head.isascii() and b"\0" not in head:
-            return "utf-8"  # Nothing to guess, and chardet's models would take 30 MB.
-        import chardet
-
-        guess = chardet.detect(head, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-        return guess["encoding"] or "utf-8"
+        if (unicode := json.detect_encoding(sample)) != "utf-8":
+            return unicode
+        detector = chardetng_py.EncodingDetector()
+        while sample and not detector.feed(sample, last=False) and stream.tell() < _SEARCHED_BYTES:
+            sample = stream.read(_SAMPLE_BYTES)
+        detector.feed(more := stream.read(_SAMPLE_BYTES), last=len(more) < _SAMPLE_BYTES)
+        # Text with few kinds of accents is easily taken for another Latin page, which the domain rules out.
+        accents = {byte for byte in {*sample, *more} if byte > 127}
+        guess = detector.guess(tld=b"fr" if len(accents) < _KINDS_OF_ACCENTS else None, allow_utf8=True)
+        return codecs.lookup(_AS_WINDOWS_WRITES.get(guess, guess)).name

@@ -26,7 +26,8 @@ def test_characters_and_line_ends_may_span_blocks(save, monkeypatch, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "Café crème"]
+    "text",
+    ["Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "ÄÖÜ ß", "déjà vu", "è così", "café"],
 )
 @pytest.mark.parametrize("before", [0, 20_000])
 def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, before):
@@ -40,28 +41,28 @@ def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, befo
     ("encoding", "text"),
     [
         ("cp1251", "Объясни, пожалуйста, как работает нейронная сеть, и приведи пример."),
-        ("cp1254", "Sinir ağının nasıl çalıştığını açıkla ve bir örnek ver."),  # noqa: RUF001
+        ("cp1253", "Εξήγησε πώς λειτουργεί ένα νευρωνικό δίκτυο και δώσε ένα παράδειγμα."),
+        (
+            "cp1250",
+            "Wyjaśnij, proszę, jak działa sieć neuronowa. Pokaż różne przykłady, które są ważne. Śmiało!",
+        ),
+        ("cp874", "ช่วยอธิบายว่าโครงข่ายประสาทเทียมทำงานอย่างไร และยกตัวอย่างให้ดูหน่อย"),
         ("cp932", "ニューラルネットワークの仕組みを説明して、例を挙げてください。"),
         ("gb18030", "请解释一下神经网络是如何工作的。我们需要一个简单的例子来说明这个问题。"),
         ("cp949", "신경망이 어떻게 작동하는지 설명하고 예를 들어 주세요."),
     ],
 )
 def test_other_code_pages_are_found_and_announced(save, encoding, text):
-    file = TextFile(save(b"plain\n" * 20 + text.encode(encoding)))
+    file = TextFile(save(b"plain\n" * 20_000 + text.encode(encoding)))
     assert list(file.lines())[-1] == text
     assert encoding.removeprefix("cp") in file.warnings[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_the_head_may_end_inside_a_character(save, monkeypatch, encoding):
+def test_the_sample_never_ends_inside_a_character(save, monkeypatch, encoding):
     for size in range(8, 40, 4):
-        monkeypatch.setattr(decoding, "_HEAD_BYTES", size)
+        monkeypatch.setattr(decoding, "_SAMPLE_BYTES", size)
         assert list(TextFile(save(("你好😀a" * 9).encode(encoding))).lines()) == ["你好😀a" * 9]
-
-
-def test_utf8_may_first_show_past_the_head(save, monkeypatch):
-    monkeypatch.setattr(decoding, "_HEAD_BYTES", 60)
-    assert list(TextFile(save("plain\n" * 20 + "très")).lines())[-1] == "très"
 
 
 def test_joined_files(save):

@@ -189,12 +189,11 @@ def test_an_array_reads_the_same_however_it_is_cut_into_blocks(save, monkeypatch
         assert texts(read_prompts(path)) == prompts
 
 
-def test_an_array_on_one_line_is_streamed(save, monkeypatch):
-    monkeypatch.setattr(decoding, "_HEAD_BYTES", 1 << 16)
-    path = save(json.dumps([dialogue(("human", "word " * 2000))] * 800), "p.json")
+def test_an_array_on_one_line_is_streamed(save):
+    path = save(json.dumps([dialogue(("human", "word " * 2000))] * 2000), "p.json")
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_prompts(path)) == 800
+        assert sum(1 for _ in read_prompts(path)) == 2000
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
