@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llm_users.plugin import lean_start  # noqa: F401  # isort: skip  (it imports Locust, so it goes first)
-
 import locust.main
 from locust.exception import RPCError
 
@@ -73,6 +71,7 @@ def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
     loopback = {"LOCUST_WEB_HOST": "127.0.0.1", "LOCUST_MASTER_BIND_HOST": "127.0.0.1"}
     for name, value in {**loopback, **defaults}.items():
         os.environ.setdefault(name, value)
+    system.use_one_heap()
     locust_compat.fall_back_on(locustfile.Model)
     sys.argv = ["locust", *args]
     signal.signal(signal.SIGTERM, _pass_on)

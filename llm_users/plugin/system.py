@@ -20,6 +20,7 @@ from llm_users.errors import InputError
 
 T = TypeVar("T")
 
+_M_ARENA_MAX = -8
 _OTHER_FILES = 64
 _SLOW_REPLY = 30
 """Seconds of arrivals that may plausibly be open at once."""
@@ -54,6 +55,12 @@ def calm_collector() -> None:
     gc.freeze()
     return_memory()
     gc.set_threshold(2_000, 100, 1_000)
+
+
+def use_one_heap() -> None:
+    """For all threads, so that streams can use the memory that loading the tokenizer has freed."""
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_memory() -> None:

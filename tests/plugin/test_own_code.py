@@ -202,13 +202,9 @@ class Model(LLMUser):
     assert run.summary["requests"]["sent"] == len(run.records) > 0
 
 
-def test_a_reader_of_the_tally_may_be_killed_and_locusts_web_ui_loads_on_demand(runs, simulator):
+def test_a_reader_of_the_tally_may_be_killed(runs, simulator):
     code = """
-import sys, locust
 from llm_users.plugin.hooks import FRONT_DOOR
-
-assert "flask" not in sys.modules
-assert isinstance(locust.web.WebUI, type)
 
 class Model(LLMUser):
     @task
