@@ -251,7 +251,7 @@ def pack_gaps(times: Sequence[float]) -> bytes:
     if len(times) < 2:
         return b""
     if len(times) <= _FEW_GAPS:
-        few = list(map(round, map(_to_ticks, times)))
+        few = list(map(float.__round__, map(_to_ticks, times)))
         with suppress(struct.error):  # A gap is too long for one word, or negative.
             if _CARRY not in (short := list(map(sub, few[1:], few))):
                 return struct.pack(f"<{len(short)}H", *short)
