@@ -17,7 +17,7 @@ from importlib import import_module
 from pathlib import Path
 
 from llm_users.clients.net.clock import ask_for_timestamps, wall_offset
-from llm_users.clients.net.reader import PythonSocketReader
+from llm_users.clients.net.reader import PythonSelector, PythonSocketReader
 from llm_users.clients.wire.fast_path import NUMBER, SAME_TEXT, STRING, TEXT, PythonTemplate
 
 SOURCE = Path(__file__).parents[1] / "llm_users/clients/_reader.c"
@@ -59,21 +59,38 @@ def chunk(literals, holes):
     return b"%x\r\n%s\r\n" % (len(event), event)
 
 
-def through_a_socket(server, reader_type, template):
-    """A function that sends bytes, and gives what the reader made of them."""
+def through_a_socket(server, reader_type, selector, template):
+    """A function that sends bytes, and gives what the reader made of them.
+
+    It now and then starts a new reply, and the tokens of the one before show only then.
+    """
     ours = socket.create_connection(server.getsockname())
     theirs, offset = server.accept()[0], wall_offset() + 0.01
     ask_for_timestamps(ours)
     theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    reader = reader_type(ours, bytes)
+    state = {}
 
-    def read(data):
-        times, text = array("d", [0]), bytearray()
+    def renew(choice):
+        """In each way of matching and of decrypting."""
+        if state:
+            state["reader"].forget()
+            selector.remove(state["reader"])
+        before = len(state.get("times", ())), state.get("text")
+        reader = reader_type(ours, bytes if choice & 1 else None)
+        state.update(reader=reader, times=array("d", [0]), text=bytearray())
+        state["match"] = template.match if choice & 2 else lambda data: template.match(data)
+        selector.add(reader)
+        reader.expect(state["match"], state["times"], state["text"], 100)
+        return before
+
+    def read(data, choice):
+        before = renew(choice) if choice < 4 or not state else None
         theirs.sendall(data)
-        select.select([ours], [], [])
-        reader.expect(template.match, times, text, 2)
-        left = reader.read(offset)
-        return left[:2] if isinstance(left, tuple) else left, len(times), text
+        select.select([selector], [], [])
+        left = [found[:2] if isinstance(found, tuple) else found for _, found in selector.read(offset)]
+        if left and isinstance(left[0], tuple):
+            state["reader"].expect(state["match"], state["times"], state["text"], 100)
+        return left, before
 
     return read
 
@@ -83,7 +100,10 @@ def fuzz(folder, seconds):
     c, server = import_module("_reader"), socket.create_server(("127.0.0.1", 0))
     pairs = [(c.Template(*parts), PythonTemplate(*parts)) for parts in TEMPLATES]
     readers = [
-        (through_a_socket(server, c.SocketReader, a), through_a_socket(server, PythonSocketReader, b))
+        (
+            through_a_socket(server, c.SocketReader, c.Selector(), a),
+            through_a_socket(server, PythonSocketReader, PythonSelector(), b),
+        )
         for a, b in pairs
     ]
     time.sleep(0.1)  # Linux takes a moment to begin stamping.
@@ -93,8 +113,10 @@ def fuzz(folder, seconds):
         data = damaged(b"".join(chunk(*TEMPLATES[index]) for _ in range(random.choice([1, 1, 1, 2, 4, 5]))))
         in_c, in_python = (template.match(data) for template in pairs[index])
         assert in_c == in_python, data
-        if 0 < len(data) < 8192:
-            assert readers[index][0](data) == readers[index][1](data), data
+        # Runs of single tokens fill what the C reader holds back.
+        for _ in range(random.choice([1, 1, 1, 20]) if 0 < len(data) < 8192 else 0):
+            choice = random.randrange(100)
+            assert readers[index][0](data, choice) == readers[index][1](data, choice), data
         tried, matched = tried + 1, matched + (in_c is not None)
     print(f"{tried:,} inputs, of which {matched:,} matched. No fault and no difference.")
 

@@ -10,6 +10,7 @@ from gevent.lock import Semaphore
 from locust import User
 from locust.env import Environment
 
+from llm_users.clients.net.poller import poller
 from llm_users.errors import InputError
 from llm_users.plugin.user_client import UserClient
 from llm_users.plugin.worker.arrivals import Arrival
@@ -52,6 +53,7 @@ class LLMUser(User):
         cls._declares_tasks = bool(cls.tasks)
 
     def start(self, group: Any) -> Any:
+        poller().catch_up()  # Locust starts hundreds of users in a row.
         self._census.started(self)
         greenlet = super().start(group)
         greenlet.rawlink(lambda _: self._census.ended(self, by_itself=not self._stopped_by_locust))

@@ -66,6 +66,9 @@ class Response:
         "_may_learn", "_origin", "_status", "_token_event", "complete", "keep_alive", "reply",
     )  # fmt: skip
 
+    on_status = on_chunk_header = on_chunk_complete = None
+    """httptools looks these up for each response, and is slow to find that one is missing."""
+
     def __init__(self, call: Call, reply: Reply, origin: str) -> None:
         self._call, self.reply, self._origin = call, reply, origin
         self._headers: Headers = {}

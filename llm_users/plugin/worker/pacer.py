@@ -10,6 +10,7 @@ from locust import User
 from locust.exception import StopUser
 
 from llm_users.clients import failures
+from llm_users.clients.net.poller import poller
 from llm_users.conversation import Conversation, Parallel, Wait
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import AHEAD, Arrival
@@ -169,6 +170,7 @@ class Pacer:
             raise error
 
     def _wait_for_turn(self) -> None:
+        poller().catch_up()
         self._run.mark_started()  # An `on_start` that sends cannot end before the load begins.
         if self._not_before:
             self.sender.rest(self._not_before - self.sender.now())
