@@ -7,7 +7,6 @@ import logging
 import math
 from array import array
 from collections.abc import Callable, Iterator
-from functools import partial
 from time import monotonic
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -84,7 +83,7 @@ class Reply(msgspec.Struct, eq=False):
     """Called when the reply ends."""
 
     # Set by the API:
-    times: "array[float]" = field(default_factory=partial(array, "d"))
+    times: "array[float]" = field(default_factory=array("d").__copy__)
     """Of every event with a token. The fast path appends to this and to `ungathered` by itself."""
     ungathered: bytearray = field(default_factory=bytearray)
     runs: list[Run] = []

@@ -46,6 +46,16 @@ def test_work_in_a_row_lets_a_request_leave_between_its_pieces():
     assert rung
 
 
+def test_catching_up_does_not_hide_a_pause_from_sockets_that_it_does_not_read():
+    with poller():
+        gevent.sleep(0.01)
+        began = time.monotonic()
+        for _ in range(20):
+            time.sleep(0.002)
+            poller().catch_up()
+        assert poller().watched_until() <= began
+
+
 def test_a_connection_that_is_closed_before_its_request_is_due_costs_it_nothing():
     with Mock(stream(chat("a"), STOP, DONE), idle=0.1) as mock:
         client = client_for(mock.url)
@@ -93,9 +103,14 @@ def test_without_epoll_the_event_loop_watches_each_socket(monkeypatch):
 
 FORKING = """
 import os, sys, gevent
-from tests.support.clients import send
-send(sys.argv[1])
-child = gevent.fork()
+from tests.support.clients import REQUEST, client_for, send
+kept = client_for(sys.argv[1], timeout=20)
+kept.send(REQUEST)
+if child := gevent.fork():
+    assert os.waitpid(child, 0)[1] == 0
+    assert kept.send(REQUEST).text == "a b"
+kept.close()
+child = child and gevent.fork()
 assert {send(sys.argv[1], timeout=20).text for _ in range(20)} == {"a b"}
 sys.exit(child and os.waitpid(child, 0)[1] > 0)
 """
@@ -106,4 +121,4 @@ def test_a_forked_process_reads_its_own_sockets(pytestconfig):
     with Mock(stream(0.002, chat("a "), 0.002, chat("b"), STOP, DONE)) as mock:
         command = [sys.executable, "-c", FORKING, mock.url]
         subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=60)
-    assert len(mock.posts) == 41
+    assert len(mock.posts) == 62

@@ -152,12 +152,12 @@ class Connection:
         self._reader.gather()
         backlog, match = self._backlog, None
         try:
-            for data, size, arrived in backlog:
+            while backlog:
+                data, size, arrived = backlog.pop(0)
                 match = self._take(data, size, arrived, arrived)
         except Exception as error:
             self._abort(error)
         else:
-            backlog.clear()
             self._expect(match)
 
     def _expect(self, match: Match | None) -> None:

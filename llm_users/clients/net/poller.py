@@ -44,15 +44,17 @@ class Poller:
 
     def __init__(self) -> None:
         self.offset = wall_offset()
-        self.since = self._polled = self._catching_up_until = self._parse_at = monotonic()
+        self.since = self._parse_at = monotonic()
         """Whatever is read now came after this time, or it would have been read already."""
+        self.loop_since = self._turned = self._backlog_until = self.since
+        """The same for sockets that the event loop watches by itself, which `catch_up` does not read."""
         self.token_gap = 0.0
         """The mean gap in the latest stream that had kernel times."""
         self.busy = False
         """Only the timer polls, as waking for each token costs more than reading it. A token that waits
         keeps its kernel time, and it waits only where it cannot meet the next one."""
         self.unparsed: deque[Polled] = deque()
-        """Those with a backlog. Parsing many in a row costs half as much as waking up for each."""
+        """Those with a backlog. Parsing many in a row costs less than waking up for each."""
         self._open, self._next = 0, math.inf
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
@@ -73,17 +75,17 @@ class Poller:
             self._watchers[reader].start(connection.read)
 
     def remove(self, reader: PythonSocketReader) -> None:
-        if self._selector:
-            self._selector.remove(reader)
-            del self._connections[reader]
-        else:
+        if not self._selector:
             self._watchers.pop(reader).close()
+        elif self._connections.pop(reader, None):
+            self._selector.remove(reader)
 
     def __enter__(self) -> None:
         self._open += 1
         if self._next == math.inf:
             self.offset = wall_offset()
-            self.since = self._polled = monotonic()
+            self.since = self.loop_since = self._turned = now = monotonic()
+            self._plan(now)
             self._set_timer()
 
     def __exit__(self, *_: object) -> None:
@@ -93,12 +95,13 @@ class Poller:
         """For an open request. The callback must neither block nor raise."""
         heapq.heappush(self._alarms, (due, next(self._numbers), callback))
         if due < self._next:
+            self._next = due
             self._set_timer()
 
     def catch_up(self) -> None:
         """Send and read now, if it is time to. Call it between pieces of work that may come in a row."""
         if monotonic() >= self._next:
-            self._poll()
+            self._poll()  # The timer stays expired, so the loop takes a turn as soon as it is free.
 
     def gather(self) -> None:
         """Bring the times of every open reply up to date, but for its backlog."""
@@ -108,46 +111,48 @@ class Poller:
     def watched_until(self) -> float:
         """Now, or the start of the pause that the loop is just coming out of."""
         now = monotonic()
-        return self.since if now - self.since > _PAUSE else now
+        return self.loop_since if now - self.loop_since > _PAUSE else now
 
     def abandon(self) -> None:
         """In a forked process, which shares the selector and the timer with its parent."""
         self._timer.stop()
+        self._connections.clear()
         for watcher in self._watchers.values():
             watcher.stop()
 
     def _turn(self) -> None:
-        self._poll()
-        if self.unparsed and (self._polled >= self._parse_at or not self.busy):
-            self._parse_at = self._polled + _PARSE_EVERY
-            for _ in range(len(self.unparsed)):
-                self.unparsed.popleft().parse_backlog()
-                self.catch_up()
+        now = monotonic()
+        if now - self._turned > _PAUSE:
+            # What came during the pause may be read a turn later.
+            self.loop_since, self._backlog_until = self._turned, now + _TICK / 2
+        elif now > self._backlog_until:
+            self.loop_since = now
+        self._turned = now
+        try:
+            self._poll()
+            if self.unparsed and (now >= self._parse_at or not self.busy):
+                self._parse_at = now + _PARSE_EVERY
+                for _ in range(len(self.unparsed)):
+                    self.unparsed.popleft().parse_backlog()
+                    self.catch_up()
+        finally:
+            self._set_timer()
 
     def _poll(self) -> None:
         alarms = self._alarms
         while alarms and alarms[0][0] <= monotonic():
             heapq.heappop(alarms)[2]()
         now = monotonic()
-        if now - self._polled > _PAUSE:
-            # Sockets that the event loop watches by itself are read up to a turn later.
-            self.since, self._catching_up_until = self._polled, now + _TICK / 2
-        elif now > self._catching_up_until:
-            self.since = self._polled
-        self._polled = now
         if not -_CLOCK_STEP < time() - now - self.offset < _CLOCK_STEP:
             self.offset = wall_offset()
-        try:
-            if self._selector:
-                for reader, found in self._selector.read(self.offset):
-                    if connection := self._connections.get(reader):
-                        connection.receive(found)
-                if self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
-                    self._switch()
-        finally:
-            if now > self._catching_up_until:
-                self.since = now
-            self._set_timer()
+        if self._selector:
+            for reader, found in self._selector.read(self.offset):
+                if connection := self._connections.get(reader):
+                    connection.receive(found)
+            if self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
+                self._switch()
+        self.since = now if self._selector else self.loop_since
+        self._plan(now)
 
     def _switch(self) -> None:
         self.busy = not self.busy
@@ -156,18 +161,19 @@ class Poller:
         else:
             self._watchers[self].start(self._turn)
 
-    def _set_timer(self) -> None:
-        tick = self._polled + (_BUSY_TICK if self.busy else _TICK)
-        tick = max(tick, monotonic() + _LEAST_FOR_OTHERS)
+    def _plan(self, polled: float) -> None:
+        """When to poll next. An alarm that comes soon after a tick takes its place."""
+        tick = max(polled + (_BUSY_TICK if self.busy else _TICK), monotonic() + _LEAST_FOR_OTHERS)
         if self._alarms and (due := self._alarms[0][0]) < tick + _BUSY_TICK / 4:
             self._next = due
-            self._timer.set(due, True)
-        elif self._open or self._alarms or self.unparsed:
-            self._next = tick
-            self._timer.set(tick, False)
         else:
-            self._next = math.inf
+            self._next = tick if self._open or self._alarms or self.unparsed else math.inf
+
+    def _set_timer(self) -> None:
+        if self._next == math.inf:
             self._timer.stop()
+        else:
+            self._timer.set(self._next, bool(self._alarms))
 
 
 _thread: Any = get_original("_thread", "_local")()

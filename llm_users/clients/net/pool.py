@@ -143,8 +143,9 @@ def _start_if_open(connection: Connection, call: Any, reply: Reply) -> bool:
         return True
     connection.read()
     if connection.closed:
-        if reply.wake:
-            reply.wake()
+        wake, reply.wake = reply.wake, None
+        if wake:
+            wake()
         return False
     try:
         connection.start(call, reply)

@@ -14,7 +14,7 @@ _SECOND_LOOK = 0.002
 
 
 def wait_for(reply: Reply, parse_backlog: Callable[[], None] = lambda: None) -> None:
-    """Or until `reply.wake` is called. No timer is touched for a token."""
+    """Or until `reply.wake` is taken away and called. No timer is touched for a token."""
     looked_again = False
     try:
         while not reply.done:
@@ -34,14 +34,17 @@ def wait_for(reply: Reply, parse_backlog: Callable[[], None] = lambda: None) -> 
 
 
 def _sleep(reply: Reply, seconds: float) -> bool:
-    """Whether it was woken before the time. An Event would do, at several times the cost."""
+    """For that long, or until it is woken. True if `reply.wake` was taken.
+
+    An Event would do, at several times the cost.
+    """
     hub = gevent.get_hub()
     waiter, timer = Waiter(hub), hub.loop.timer(seconds)
-    timer.start(waiter.switch, False, update=True)
-    reply.wake = partial(hub.loop.run_callback, waiter.switch, True)
+    timer.start(waiter.switch, None, update=True)
+    reply.wake = partial(hub.loop.run_callback, waiter.switch, None)
     try:
-        woken: bool = waiter.get()
+        waiter.get()
+        return reply.wake is None
     finally:
         reply.wake = None
         timer.close()
-    return woken
