@@ -165,14 +165,17 @@ def read(listener, api, pieces, reader, parse_every=1):
         for name, value in {"token_gap": 0.02, "busy": True, "_selector": selector, "since": 0}.items():
             patch.setattr(poller(), name, value)
         ask_for_timestamps(ours)
-        offset = wall_offset()
+        offset = (
+            wall_offset() + 0.001
+        )  # A stamp that seemed to lie in the future would take the general path.
         theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection = Connection(ours, None, HttpSession, id)
         call.parser, call.fast_path = parser, reader and fresh
         connection.start(([b"POST"], Response(call, reply, "http://mock")), reply)
+        connection._floor -= 1
         for number, piece in enumerate(pieces, 1):
             if not reply.done:
-                poller().since = time.monotonic()
+                poller().since = time.monotonic() - 0.002
                 theirs.sendall(piece)
                 assert select.select([selector], [], [], 20)[0]
                 for _, found in selector.read(offset):
@@ -198,7 +201,7 @@ def test_a_stream_reads_the_same_in_c_in_python_and_without_it(listener, api):
         expected, all_events = read(listener, api, pieces, None)
         first, *others = [read(listener, api, pieces, reader) for reader in READERS]
         assert first[0] == expected
-        assert all(other == first for other in others)
+        assert others == [first] * len(others)
         assert all(read(listener, api, pieces, reader, parse_every=3)[0] == expected for reader in READERS)
         spared.append(all_events - first[1])
 
