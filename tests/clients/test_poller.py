@@ -1,6 +1,8 @@
 """When sockets are read and parsed, and when timed requests leave."""
 
+import math
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -20,10 +22,14 @@ STOP = chat(finish="stop")
 @pytest.fixture
 def always_busy(monkeypatch):
     """No read is late, and a backlog is parsed only when something needs it."""
-    monkeypatch.setattr(poller_module, "_BUSY_STREAMS", 1)
+    poller()._parse_at = 0
+    monkeypatch.setattr(poller_module, "_BUSY_STREAMS", 0)
     monkeypatch.setattr(poller_module, "_BUSY_GAP", 0)
-    monkeypatch.setattr("llm_users.clients.net.connection._LATE", 60)
-    monkeypatch.setattr(poller(), "_parse_at", float("inf"))
+    monkeypatch.setattr("llm_users.clients.net.connection._LATE", math.inf)
+    monkeypatch.setattr(Poller, "since", property(lambda _: 0.0, lambda *_: None), raising=False)
+    with poller():
+        until(lambda: poller().busy and not poller().unparsed)
+    monkeypatch.setattr(poller(), "_parse_at", math.inf)
 
 
 def test_alarms_ring_in_order_and_never_early():
@@ -57,9 +63,11 @@ def test_catching_up_does_not_hide_a_pause_from_sockets_that_it_does_not_read():
 
 
 def test_a_connection_that_is_closed_before_its_request_is_due_costs_it_nothing():
-    with Mock(stream(chat("a"), STOP, DONE), idle=0.1) as mock:
-        client = client_for(mock.url)
-        record = client.send(REQUEST, time.monotonic() + 0.5)
+    with Mock(stream(chat("a"), STOP, DONE)) as mock:
+        sending = gevent.spawn(client_for(mock.url).send, REQUEST, time.monotonic() + 1.5)
+        until(lambda: mock._sockets)
+        next(iter(mock._sockets)).shutdown(socket.SHUT_RDWR)
+        record = sending.get()
     assert (record.status, record.retried, len(mock.posts), mock.connections) == ("ok", False, 1, 2)
 
 
