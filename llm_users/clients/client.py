@@ -93,7 +93,7 @@ class Client:
         """
         patience = math.inf if request.abandon_after is None else request.abandon_after
         reply = Reply(due, *self._timeouts, patience, on_token, unhurried and on_token is None)
-        url, transport = self._replicas[self._replica_of(request) if len(self._replicas) > 1 else 0]
+        url, transport = self._replicas[self._replica_of(request)]
         self._open[reply] = None
         try:
             request = self._with_ids(request)
@@ -131,15 +131,16 @@ class Client:
             transport.close()
 
     def _replica_of(self, request: Request) -> int:
-        """A conversation's replica, which is the same on every worker and needs no memory.
+        """The next in turn; or a conversation's, which is the same on every worker and needs no memory.
 
         Conversations are numbered, and each round of numbers visits every replica. The order changes from
         round to round, or a scenario that has every second number would meet only half of them.
         """
-        if not (name := request.conversation):
-            return next(self._round_robin)
         replicas = len(self._replicas)
-        number = (name := str(name)).rpartition("-")[2]
+        if replicas == 1 or not request.conversation:
+            return next(self._round_robin)
+        name = str(request.conversation)
+        number = name.rpartition("-")[2]
         if not (number.isascii() and number.isdigit() and len(number) < 19):
             return _stable_hash(name) % replicas
         return (int(number) + _stable_hash(str(int(number) // replicas))) % replicas

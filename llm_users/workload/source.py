@@ -96,7 +96,7 @@ class Source:
         return self
 
     def __next__(self) -> Job:
-        job = next(self._draw() if len(self._scenarios) > 1 else self._scenarios[0])
+        job = next(self._draw())
         job.index = self._index
         self._index += 1
         if self._events:
@@ -169,9 +169,8 @@ class _ScenarioJobs:
                 and job.turns[0].input_tokens <= scenario.prefix.tokens
             ):
                 self._counts[_ALL_PREFIX] += 1
-        if self._api.fixed_length or self._images or self._target.ttft_probe or self._workload.abandon:
-            for turn in requests_of(job.turns):
-                self._draw_request(turn)
+        for turn in requests_of(job.turns):
+            self._draw_request(turn)
         pause = scenario.think_time
         for turn in job.turns:
             if pause:

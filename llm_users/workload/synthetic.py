@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from llm_users.config import Length, Scenario
-from llm_users.config.lengths import longest
 from llm_users.workload.job import Job, Turn
 from llm_users.workload.lengths import longest_but, sampler
 from llm_users.workload.token_limits import TokenLimits
@@ -31,16 +30,12 @@ class Synthetic:
         self._turns = sampler(scenario.turns or 1, stream("turns"))
         self._name = scenario.name
         self._limits = limits
-        self._first_fits = limits.spare(longest(inputs), longest(outputs)) >= 0
         self._counts = counts
         self.warnings = self._check(inputs, outputs)
 
     def __next__(self) -> Job:
-        job = Job(0, [Turn(self._input(), self._output())], scenario=self._name)
-        for _ in range(1, self._turns()):
-            job.turns.append(Turn(self._input(), self._output()))
-        if len(job.turns) > 1 or not self._first_fits:
-            self._limits.fit(job, self._counts)
+        job = Job(0, [Turn(self._input(), self._output()) for _ in range(self._turns())], scenario=self._name)
+        self._limits.fit(job, self._counts)
         return job
 
     def _check(self, inputs: Length, outputs: Length) -> list[str]:

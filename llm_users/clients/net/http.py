@@ -44,16 +44,10 @@ def http_pool(
         prefix = address.origin
         usual.setdefault("proxy-authorization", dialer.proxy.authorization)
 
-    usual_lines = "".join(usual.values())
-
     def encode(request: Request, reply: Reply) -> tuple[list[bytes], Response]:
         made = call(request, reply)
-        own = _lines(checked_headers({**made.headers, **(request.headers or {})}))
-        if usual.keys().isdisjoint(own):
-            lines = usual_lines + "".join(own.values())
-        else:
-            lines = "".join((usual | own).values())
-        head = f"{prefix}{made.path or '/'}{address.query} HTTP/1.1\r\n{lines}"
+        lines = usual | _lines(checked_headers({**made.headers, **(request.headers or {})}))
+        head = f"{prefix}{made.path or '/'}{address.query} HTTP/1.1\r\n{''.join(lines.values())}"
         if made.body is None:
             return [f"GET {head}\r\n".encode()], Response(made, reply, origin)
         body, made.body = made.body if isinstance(made.body, list) else [made.body], b""

@@ -54,8 +54,7 @@ class Writer:
             self.stop()
             self._on_error(error)
         if not (self._unsent or self._pieces):
-            if self._watcher is not None:
-                self.stop()
+            self.stop()
         elif self._watcher is None:
             self._watcher = gevent.get_hub().loop.io(self._sock.fileno(), _WRITE)
             self._watcher.start(self._flush)
