@@ -25,7 +25,19 @@ from llm_users.config import Target
 from llm_users.errors import InputError
 from llm_users.request import Request
 from tests.support.clients import REQUEST, client_for, play, send, until
-from tests.support.mock import CLOSE, DONE, LAST_CHUNK, RESET, STREAM_HEAD, Mock, chat, response, stream, tgi
+from tests.support.mock import (
+    CLOSE,
+    DONE,
+    HANG,
+    LAST_CHUNK,
+    RESET,
+    STREAM_HEAD,
+    Mock,
+    chat,
+    response,
+    stream,
+    tgi,
+)
 
 GOOD = stream(chat("a", "stop"), DONE)
 GOOD_TGI = stream(tgi("a", "a"))
@@ -144,6 +156,14 @@ def test_stale_keep_alive_closed_just_before_the_write(monkeypatch):
         records = [client.send(REQUEST) for _ in range(2)]
     assert [(record.status, record.retried) for record in records] == [("ok", False), ("ok", True)]
     assert len(mock.posts) == 2
+
+
+def test_llama_cpp_hangs_up_after_a_stream_so_its_connection_is_not_kept():
+    head = STREAM_HEAD.replace(b"OK\r\n", b"OK\r\nKeep-Alive: timeout=5, max=100\r\nServer: llama.cpp\r\n")
+    with Mock([head, *GOOD[1:], HANG]) as mock:  # Its close is late, and meets the next request.
+        client = client_for(mock.url)
+        records = [client.send(REQUEST) for _ in range(2)]
+    assert [(record.error, record.retried) for record in records] == [(None, False)] * 2
 
 
 @pytest.mark.parametrize("ending", [CLOSE, RESET])

@@ -130,6 +130,9 @@ class Response:
             return
         self._status, self.keep_alive = status, self._http.should_keep_alive()
         self.reply.headers = self._headers
+        if self._headers.get(b"server") == b"llama.cpp" and b"transfer-encoding" in self._headers:
+            # It promises keep-alive but hangs up after every stream, even on a request that has come.
+            self.keep_alive = False
         coding = self._headers.get(b"content-encoding", b"").strip().lower()
         if coding in (b"gzip", b"x-gzip", b"deflate"):
             self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
