@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = "llm_users/clients/_reader.c"
+SOURCE = "llm_users/clients/native/module.c"
 LIBRARY = "llm_users/clients/_reader.abi3.so"
 
 

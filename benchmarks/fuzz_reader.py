@@ -20,7 +20,7 @@ from llm_users.clients.net.clock import ask_for_timestamps, wall_offset
 from llm_users.clients.net.reader import PythonSelector, PythonSocketReader
 from llm_users.clients.wire.fast_path import NUMBER, SAME_TEXT, STRING, TEXT, PythonTemplate
 
-SOURCE = Path(__file__).parents[1] / "llm_users/clients/_reader.c"
+SOURCE = Path(__file__).parents[1] / "llm_users/clients/native/module.c"
 TEMPLATES = [
     (
         [b'data: {"n":', b',"s":"', b'","t":"', b'","u":"', b'"}\n\n'],

@@ -1,4 +1,4 @@
-"""Reads sockets with the kernel's times, and plain tokens without a parser. `_reader.c` has the twins."""
+"""Reads sockets with the kernel's times, and plain tokens without a parser. `native/` has the twins."""
 
 import _socket
 import struct

@@ -18,7 +18,7 @@ Match = Callable[[bytes], tuple[int, bytes] | None]
 """Gives the number of tokens in a read and their text as UTF-8, or None if the general path must see it."""
 
 TEXT, SAME_TEXT, STRING, NUMBER = range(4)
-"""What may stand between two literal parts of a template. `_reader.c` has the same numbers."""
+"""What may stand between two literal parts of a template. `native/template.c` has the same numbers."""
 
 _LONGEST_READ = 8 * 1024
 _MOST_TEMPLATES = 16
@@ -30,7 +30,7 @@ _JSON_PART = re.compile(rb'"((?:[^"\\]|\\.)*+)"(\s*:)?|(%s)|([{\[])|[}\]]' % _NU
 
 
 class PythonTemplate:
-    """An event as literal parts with a hole between each two. `_reader.c` has its twin."""
+    """An event as literal parts with a hole between each two. `native/template.c` has its twin."""
 
     __slots__ = ("_chunk",)
 
