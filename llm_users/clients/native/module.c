@@ -6,6 +6,9 @@
 #include <structmember.h>
 
 #include <errno.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -38,7 +41,8 @@ static double monotonic(void) { return seconds_on(CLOCK_MONOTONIC); }
 static PyType_Spec types[] = {
     {"llm_users.clients._reader.Template", sizeof(Template), 0, Py_TPFLAGS_DEFAULT, template_slots},
     {"llm_users.clients._reader.SocketReader", sizeof(SocketReader), 0, Py_TPFLAGS_DEFAULT, reader_slots},
-    {"llm_users.clients._reader.Selector", sizeof(Selector), 0, Py_TPFLAGS_DEFAULT, selector_slots}};
+    {"llm_users.clients._reader.Selector", sizeof(Selector), 0, Py_TPFLAGS_DEFAULT, selector_slots},
+    {"llm_users.clients._reader.Ticker", sizeof(Ticker), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, ticker_slots}};
 static PyMethodDef functions[] = {
     {"open_timer", open_timer, METH_NOARGS, NULL}, {"set_timer", set_timer, METH_VARARGS, NULL}, {0}};
 static PyModuleDef definition = {

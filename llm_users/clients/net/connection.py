@@ -78,7 +78,7 @@ class Connection:
         """The server is known to have closed the connection before it had the request."""
         self.setup = 0.0
         """The seconds that it took to open."""
-        self._backlog: list[Any] = []
+        self._backlog = self._reader.backlog
         """Reads that were made on time, and that nobody is in a hurry to have parsed."""
         self._poller = poller()
         self._poller.add(self, self._reader, sock.fileno())
@@ -125,8 +125,7 @@ class Connection:
             on_time = arrived is not None and 0 <= arrived - poller.since <= _LATE
             is_last = not size or (self._tls and self._tls.ended)
             if on_time and size < SMALL_READ and len(self._backlog) < _LONGEST_BACKLOG and not is_last:
-                if not self._backlog:
-                    poller.unparsed.append(self)
+                poller.unparsed[self] = None
                 self._backlog.append(found)
                 return
         if self._backlog or isinstance(found, Exception):
@@ -149,9 +148,10 @@ class Connection:
 
     def parse_backlog(self) -> None:
         """Bring the reply up to date with all that has been read."""
-        self._reader.gather()
         backlog, match = self._backlog, None
         try:
+            self._reader.take_records()
+            self._reader.gather()
             while backlog:
                 data, size, arrived = backlog.pop(0)
                 match = self._take(data, size, arrived, arrived)

@@ -4,8 +4,8 @@ import heapq
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from time import monotonic, time
 from typing import Any, Protocol
@@ -15,7 +15,8 @@ from gevent.monkey import get_original
 
 from llm_users.clients.net.clock import wall_offset
 from llm_users.clients.net.reader import Found, PythonSocketReader, Selector
-from llm_users.clients.net.timer import Timer
+from llm_users.clients.net.timer import KernelTimer, Timer
+from llm_users.clients.wire.extension import EXTENSION
 
 _READ = 1
 _TICK = 0.003
@@ -29,13 +30,20 @@ _PARSE_EVERY = 0.025
 _CLOCK_STEP = 0.00005
 
 
+Left = list[tuple[PythonSocketReader, Found]]
+
+
 class Polled(Protocol):
     def read(self) -> None: ...
     def receive(self, found: Found) -> None: ...
     def parse_backlog(self) -> None: ...
 
 
-class Poller:
+_Ticker: Any = EXTENSION.Ticker if EXTENSION else object
+"""In C, it takes the turns that find nothing but plain tokens, and so holds the fields that those touch."""
+
+
+class Poller(_Ticker):  # type: ignore[misc]
     """One for each event loop. As a context manager, it counts the requests that are open.
 
     While any is, it polls on a timer too, and a missed tick shows that the loop was held up. Timing the
@@ -53,18 +61,26 @@ class Poller:
         self.busy = False
         """Only the timer polls, as waking for each token costs more than reading it. A token that waits
         keeps its kernel time, and it waits only where it cannot meet the next one."""
-        self.unparsed: deque[Polled] = deque()
+        self.unparsed: dict[Polled, None] = {}
         """Those with a backlog. Parsing many in a row costs less than waking up for each."""
         self._open, self._next = 0, math.inf
+        self._quiet_until = 0.0
+        """Until then a turn has nothing to do but read."""
+        self._tick, self._pause = _TICK, _PAUSE
+        self._clock_step, self._least_for_others = _CLOCK_STEP, _LEAST_FOR_OTHERS
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
         self._connections: dict[PythonSocketReader, Polled] = {}
         self._loop, self._timer = gevent.get_hub().loop, Timer(self._turn)
         self._selector = Selector() if sys.platform == "linux" else None
         self._watchers: dict[object, Any] = {}
+        self._wake: Callable[[], None] = self._turn
+        if isinstance(self._timer, KernelTimer):
+            self._wake = partial(self._quiet_turn, self._selector, self._timer.descriptor, self._turn)
+            self._timer.callback = self._wake
         if self._selector:
             self._watchers[self] = self._loop.io(self._selector.fileno(), _READ, ref=False)
-            self._watchers[self].start(self._turn)
+            self._watchers[self].start(self._wake)
 
     def add(self, connection: Polled, reader: PythonSocketReader, descriptor: int) -> None:
         if self._selector:
@@ -90,10 +106,13 @@ class Poller:
 
     def __exit__(self, *_: object) -> None:
         self._open -= 1
+        if not self._open:
+            self._quiet_until = 0.0
 
     def at(self, due: float, callback: Callable[[], object]) -> None:
         """For an open request. The callback must neither block nor raise."""
         heapq.heappush(self._alarms, (due, next(self._numbers), callback))
+        self._quiet_until = min(self._quiet_until, due)
         if due < self._next:
             self._next = due
             self._set_timer()
@@ -120,8 +139,9 @@ class Poller:
         for watcher in self._watchers.values():
             watcher.stop()
 
-    def _turn(self) -> None:
-        now = monotonic()
+    def _turn(self, began: float = 0.0, left: Left | None = None) -> None:
+        """The arguments are those of a quiet turn that has read already, and has work `left`."""
+        now = began or monotonic()
         if now - self._turned > _PAUSE:
             # What came during the pause may be read a turn later.
             self.loop_since, self._backlog_until = self._turned, now + _TICK / 2
@@ -129,11 +149,15 @@ class Poller:
             self.loop_since = now
         self._turned = now
         try:
-            self._poll()
+            if left:
+                self._hand_out(left, now)
+            else:
+                self._poll()
             if self.unparsed and (now >= self._parse_at or not self.busy):
                 self._parse_at = now + _PARSE_EVERY
-                for _ in range(len(self.unparsed)):
-                    self.unparsed.popleft().parse_backlog()
+                unparsed, self.unparsed = self.unparsed, {}
+                for connection in unparsed:
+                    connection.parse_backlog()
                     self.catch_up()
         finally:
             self._set_timer()
@@ -145,29 +169,37 @@ class Poller:
         now = monotonic()
         if not -_CLOCK_STEP < time() - now - self.offset < _CLOCK_STEP:
             self.offset = wall_offset()
-        if self._selector:
-            for reader, found in self._selector.read(self.offset):
-                if connection := self._connections.get(reader):
-                    connection.receive(found)
-            if self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
-                self._switch()
-        self.since = now if self._selector else self.loop_since
-        self._plan(now)
+        self._hand_out(self._selector.read(self.offset, self.busy) if self._selector else [], now)
+
+    def _hand_out(self, left: Left, polled: float) -> None:
+        for reader, found in left:
+            if connection := self._connections.get(reader):
+                connection.receive(found)
+        if self._selector and self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
+            self._switch()
+        self.since = polled if self._selector else self.loop_since
+        self._plan(polled)
 
     def _switch(self) -> None:
         self.busy = not self.busy
+        self._tick = _BUSY_TICK if self.busy else _TICK
         if self.busy:
             self._watchers[self].stop()
         else:
-            self._watchers[self].start(self._turn)
+            self._watchers[self].start(self._wake)
 
     def _plan(self, polled: float) -> None:
         """When to poll next. An alarm that comes soon after a tick takes its place."""
-        tick = max(polled + (_BUSY_TICK if self.busy else _TICK), monotonic() + _LEAST_FOR_OTHERS)
-        if self._alarms and (due := self._alarms[0][0]) < tick + _BUSY_TICK / 4:
+        tick = max(polled + self._tick, monotonic() + _LEAST_FOR_OTHERS)
+        due = self._alarms[0][0] if self._alarms else math.inf
+        if due < tick + _BUSY_TICK / 4:
             self._next = due
         else:
             self._next = tick if self._open or self._alarms or self.unparsed else math.inf
+        if self._open and polled > self._backlog_until:
+            self._quiet_until = min(due, self._parse_at if self.unparsed else math.inf)
+        else:
+            self._quiet_until = 0.0
 
     def _set_timer(self) -> None:
         if self._next == math.inf:
