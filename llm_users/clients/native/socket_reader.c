@@ -1,6 +1,6 @@
 /* Reads one socket. The twin of PythonSocketReader in net/reader.py. */
 
-enum { MOST_HELD = 16, MOST_RECORDS = 12, LONGEST_RECORD = 1024, LIKE_SIZE = 24 };
+enum { MOST_HELD = 16, MOST_RECORDS = 10, LONGEST_RECORD = 1024, LIKE_SIZE = 24 };
 static const double LONGEST_SILENCE = 0.04;
 
 /* TLS records that were read, and wait to be decrypted in a row. With many streams that costs a third as much,
@@ -183,12 +183,14 @@ static int keep_record(SocketReader *self, const unsigned char *data, Py_ssize_t
     if (!self->template || !self->token_size || labs(size - self->token_size) > LIKE_SIZE) return 0;
     if (size < 5 || size > LONGEST_RECORD || data[0] != 23 || 5 + (data[3] << 8 | data[4]) != size) return 0;
     if (!arrived || arrived - (records ? latest_record(self) : self->latest) > LONGEST_SILENCE) return 0;
+    /* Each stream has its own turn to decrypt. After a pause they would all be in step, and cause the next. */
+    if ((self->reads + self->descriptor) % MOST_RECORDS == 0) return 0;
     if (self->left <= 1 + (records ? records->count : 0)) return 0;
     if (!records) {
         if (!(records = self->records = PyMem_Malloc(sizeof *records))) return 0;
         records->count = records->used = 0;
     }
-    if (records->count == MOST_RECORDS || size > (int)sizeof records->bytes - records->used) return 0;
+    if (size > (int)sizeof records->bytes - records->used) return 0;
     memcpy(records->bytes + records->used, data, size);
     records->sizes[records->count] = size, records->times[records->count++] = arrived, records->used += size;
     return 1;
