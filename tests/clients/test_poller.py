@@ -14,7 +14,7 @@ from llm_users.clients.net import poller as poller_module
 from llm_users.clients.net.poller import Poller, poller
 from llm_users.clients.net.reader import READER
 from tests.support.clients import REQUEST, client_for, play, until
-from tests.support.mock import DONE, HANG, LAST_CHUNK, RESET, STREAM_HEAD, Mock, chat, chunk, stream
+from tests.support.mock import DONE, HANG, LAST_CHUNK, RESET, STREAM_HEAD, Mock, chat, chunk, event, stream
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs epoll and kernel timestamps")
 STOP = chat(finish="stop")
@@ -26,6 +26,7 @@ def always_busy(monkeypatch):
     poller()._parse_at = 0
     monkeypatch.setattr(poller_module, "_BUSY_STREAMS", 0)
     monkeypatch.setattr(poller_module, "_BUSY_GAP", 0)
+    monkeypatch.setattr(poller_module, "_CROWD", 0)
     monkeypatch.setattr("llm_users.clients.net.connection._LATE", math.inf)
     monkeypatch.setattr(Poller, "since", property(lambda _: 0.0, lambda *_: None), raising=False)
     with poller():
@@ -89,6 +90,19 @@ def test_a_reply_that_is_parsed_later_keeps_its_times(always_busy):
 
 
 @linux
+def test_a_failure_that_is_parsed_later_keeps_its_time(always_busy):
+    with Mock(stream(chat("a "), 0.05, event({"error": "Out of memory"}))) as mock:
+        client = client_for(mock.url)
+        sending = gevent.spawn(client.send, REQUEST, None, None, True)
+        until(lambda: mock.posts and not mock.open)
+        gevent.sleep(0.3)
+        poller()._parse_at, poller()._quiet_until, parsed = 0, 0, time.monotonic()
+        record = sending.get()
+    assert record.error == "server_error"
+    assert record.start - client.epoch + record.e2e_ms / 1000 < parsed - 0.29
+
+
+@linux
 @pytest.mark.parametrize(
     ("script", "status"),
     [(stream(chat("a"), STOP, DONE), "ok"), ([STREAM_HEAD, chunk(chat("a")), HANG], "cut_off")],
@@ -127,8 +141,24 @@ def test_a_tls_stream_is_whole_however_it_ends(always_busy, tls, ca_file, ending
     assert record.e2e_ms - record.ttft_ms >= sum(record.gaps_ms) - 0.1 > 100
 
 
+def test_a_pause_and_a_step_of_the_clock_are_noticed_while_nothing_comes():
+    watching, seen = Poller(), []
+    with watching:
+        gevent.sleep(0.02)
+        began = time.monotonic()
+        time.sleep(0.05)
+        after_the_turn = gevent.get_hub().loop.timer(0)
+        after_the_turn.start(lambda: seen.append(watching.loop_since))
+        until(lambda: seen)
+        assert seen[0] <= began
+        watching._pause = math.inf
+        gevent.sleep(0.02)
+        watching.offset += 3600
+        until(lambda: abs(watching.offset - (time.time() - time.monotonic())) < 60)
+
+
 @pytest.mark.skipif(READER != "c", reason="needs the C reader")
-def test_turns_that_find_nothing_run_no_python_and_still_keep_watch(monkeypatch):
+def test_turns_that_find_nothing_run_no_python(monkeypatch):
     turns, turn = [], Poller._turn
     monkeypatch.setattr(Poller, "_turn", lambda self, *found: turns.append(1) or turn(self, *found))
     watching = Poller()

@@ -1,5 +1,7 @@
 /* Reads all the sockets that are ready. The twin of PythonSelector in net/reader.py. */
 
+static const double SWEEP_EVERY = 0.02, LONGEST_SWEEP = 0.0005;
+
 typedef struct {
     PyObject_HEAD
     int descriptor;
@@ -56,24 +58,35 @@ static void leave(PyObject **left, PyObject *reader, PyObject *found) {
 /* Gives the last of the backlog, if there is one: the connection parses the rest before it. */
 static PyObject *read_records(SocketReader *reader) {
     if (take_records(reader) < 0) return NULL;
-    return PyList_Size(reader->backlog) ? PyObject_CallMethod(reader->backlog, "pop", NULL) : Py_NewRef(Py_None);
+    if (!PyList_Size(reader->backlog)) Py_RETURN_NONE;
+    reader->mistook = 1;
+    return PyObject_CallMethod(reader->backlog, "pop", NULL);
 }
 
-/* Takes the records of streams that have fallen silent, as the last of them may have been an end. */
+/* Takes the records of streams that have fallen silent, as the last of them may have been an end.
+ * When a server stalls they all do, so what is not done in LONGEST_SWEEP is left for the next poll. */
 static void sweep(Selector *self, PyObject **left, double now) {
     PyObject *readers = PySequence_List(self->readers);
     if (!readers) Py_CLEAR(*left);
+    double began = monotonic();
     self->next_sweep = 0;
     for (Py_ssize_t i = 0; *left && i < PyList_Size(readers); i++) {
         SocketReader *reader = (SocketReader *)PyList_GetItem(readers, i);
         if (!reader->records) continue;
-        if (now - latest_record(reader) <= LONGEST_SILENCE) self->next_sweep = now + LONGEST_SILENCE;
-        else leave(left, (PyObject *)reader, or_error(read_records(reader)));
+        if (now - latest_record(reader) <= LONGEST_SILENCE) {
+            self->next_sweep = now + SWEEP_EVERY;
+            continue;
+        }
+        leave(left, (PyObject *)reader, or_error(read_records(reader)));
+        if (monotonic() - began > LONGEST_SWEEP) {
+            self->next_sweep = now;
+            break;
+        }
     }
     Py_XDECREF(readers);
 }
 
-static PyObject *read_ready(Selector *self, double offset, int busy) {
+static PyObject *read_ready(Selector *self, double offset, int crowded) {
     int most = PySet_Size(self->readers) + 1;
     struct epoll_event *events = PyMem_Malloc(most * sizeof *events);
     if (!events) return PyErr_NoMemory();
@@ -83,8 +96,8 @@ static PyObject *read_ready(Selector *self, double offset, int busy) {
     for (int i = 0; i < ready; i++) Py_INCREF(events[i].data.ptr);
     for (int i = 0; i < ready; i++) {
         SocketReader *reader = events[i].data.ptr;
-        if (left) leave(&left, (PyObject *)reader, or_error(read_socket(reader, offset, busy)));
-        if (reader->records && !self->next_sweep) self->next_sweep = now + LONGEST_SILENCE;
+        if (left) leave(&left, (PyObject *)reader, or_error(read_socket(reader, offset, crowded)));
+        if (reader->records && !self->next_sweep) self->next_sweep = now + SWEEP_EVERY;
         Py_DECREF(reader);
     }
     PyMem_Free(events);
@@ -94,8 +107,8 @@ static PyObject *read_ready(Selector *self, double offset, int busy) {
 
 static PyObject *selector_read(Selector *self, PyObject *args) {
     double offset;
-    int busy;
-    return PyArg_ParseTuple(args, "dp", &offset, &busy) ? read_ready(self, offset, busy) : NULL;
+    int crowded;
+    return PyArg_ParseTuple(args, "dp", &offset, &crowded) ? read_ready(self, offset, crowded) : NULL;
 }
 
 static PyMethodDef selector_methods[] = {

@@ -3,9 +3,9 @@
 enum { MOST_HELD = 16, MOST_RECORDS = 10, LONGEST_RECORD = 1024, LIKE_SIZE = 24 };
 static const double LONGEST_SILENCE = 0.04;
 
-/* TLS records that were read, and wait to be decrypted in a row. With many streams that costs a third as much,
- * as a connection's OpenSSL state is never in the cache. Only a record that looks like one more plain token
- * waits, and only while the next follows within LONGEST_SILENCE, so the end of a reply is seen at once. */
+/* TLS records that were read, and wait to be decrypted in a row. With many streams that costs far less, as a
+ * connection's OpenSSL state is never in the cache. Only one of about a plain token's size waits. Should that be
+ * the end of a reply, it is seen after LONGEST_SILENCE, and the connection lets no record wait again. */
 typedef struct {
     int count, used;
     int sizes[MOST_RECORDS];
@@ -22,6 +22,7 @@ typedef struct {
     PyObject *decrypt, *backlog, *match, *times, *text;
     Records *records;      /* While any wait. */
     Py_ssize_t token_size; /* That of the latest read, if it was one plain token. */
+    int mistook;           /* A record waited that was no token, and nothing followed it. */
     /* Tokens wait here until they are gathered. With many streams, `times` and `text` are not in the cache. */
     int held, held_bytes;
     char held_text[MOST_HELD * 8];
@@ -180,9 +181,10 @@ static double latest_record(SocketReader *self) { return self->records->times[se
 /* Whether the read now waits. It must be one whole record, so it was not merged with a later one. */
 static int keep_record(SocketReader *self, const unsigned char *data, Py_ssize_t size, double arrived) {
     Records *records = self->records;
-    if (!self->template || !self->token_size || labs(size - self->token_size) > LIKE_SIZE) return 0;
+    if (self->mistook || !self->template || !self->token_size || labs(size - self->token_size) > LIKE_SIZE) return 0;
     if (size < 5 || size > LONGEST_RECORD || data[0] != 23 || 5 + (data[3] << 8 | data[4]) != size) return 0;
-    if (!arrived || arrived - (records ? latest_record(self) : self->latest) > LONGEST_SILENCE) return 0;
+    if (arrived < (records ? latest_record(self) : self->latest) || arrived > monotonic()) return 0;
+    if (!records && arrived - self->latest > LONGEST_SILENCE) return 0;
     /* Each stream has its own turn to decrypt. After a pause they would all be in step, and cause the next. */
     if ((self->reads + self->descriptor) % MOST_RECORDS == 0) return 0;
     if (self->left <= 1 + (records ? records->count : 0)) return 0;
@@ -214,7 +216,7 @@ static PyObject *reader_take_records(SocketReader *self, PyObject *Py_UNUSED(arg
     return take_records(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *read_socket(SocketReader *self, double offset, int busy) {
+static PyObject *read_socket(SocketReader *self, double offset, int crowded) {
     static char buffer[LARGE_READ]; /* It is copied before Python can run, and with it another thread's read. */
     union { struct cmsghdr header; char room[CMSG_SPACE(sizeof(struct timespec))]; } control;
     struct iovec into = {buffer, sizeof buffer};
@@ -233,7 +235,7 @@ static PyObject *read_socket(SocketReader *self, double offset, int busy) {
         memcpy(&stamp, CMSG_DATA(&control.header), sizeof stamp);
         arrived = stamp.tv_sec - offset + stamp.tv_nsec * 1e-9;
     }
-    if (busy && self->decrypt && keep_record(self, (Cursor)buffer, size, arrived)) Py_RETURN_NONE;
+    if (crowded && self->decrypt && keep_record(self, (Cursor)buffer, size, arrived)) Py_RETURN_NONE;
     if (!self->records) return take(self, buffer, size, arrived);
     PyObject *copy = PyBytes_FromStringAndSize(buffer, size);
     PyObject *found = copy && !take_records(self) ? take(self, PyBytes_AsString(copy), size, arrived) : NULL;

@@ -23,8 +23,8 @@ static PyObject *set_timer(PyObject *Py_UNUSED(module), PyObject *args) {
 typedef struct {
     PyObject_HEAD
     double offset, since, loop_since, turned, next, tick, quiet_until;
-    double pause, clock_step, least_for_others;
-    char busy;
+    double pause, clock_step, least_for_others, near_alarm;
+    char crowded;
 } Ticker;
 
 /* What Poller._turn does when it finds nothing but plain tokens. In any other case it calls that. */
@@ -37,14 +37,14 @@ static PyObject *ticker_quiet_turn(Ticker *self, PyObject *args) {
     if (now >= self->quiet_until || now - self->turned > self->pause || fabs(step) >= self->clock_step) {
         return PyObject_CallNoArgs(turn);
     }
-    PyObject *left = read_ready((Selector *)selector, self->offset, self->busy);
+    PyObject *left = read_ready((Selector *)selector, self->offset, self->crowded);
     if (!left) return NULL;
     if (PyList_Size(left)) return PyObject_CallFunction(turn, "dN", now, left);
     Py_DECREF(left);
     self->since = self->loop_since = self->turned = now;
     double read = monotonic(), tick = now + self->tick, least = read + self->least_for_others;
     if (tick < least) tick = least;
-    self->next = tick < self->quiet_until ? tick : self->quiet_until;
+    self->next = self->quiet_until < tick + self->near_alarm ? self->quiet_until : tick;
     return ring_in(timer, self->next - read);
 }
 
@@ -53,7 +53,7 @@ static PyMemberDef ticker_members[] = {
     {"offset", T_DOUBLE, offsetof(Ticker, offset), 0, NULL},
     {"since", T_DOUBLE, offsetof(Ticker, since), 0, NULL},
     {"loop_since", T_DOUBLE, offsetof(Ticker, loop_since), 0, NULL},
-    {"busy", T_BOOL, offsetof(Ticker, busy), 0, NULL},
+    {"_crowded", T_BOOL, offsetof(Ticker, crowded), 0, NULL},
     {"_turned", T_DOUBLE, offsetof(Ticker, turned), 0, NULL},
     {"_next", T_DOUBLE, offsetof(Ticker, next), 0, NULL},
     {"_tick", T_DOUBLE, offsetof(Ticker, tick), 0, NULL},
@@ -61,5 +61,6 @@ static PyMemberDef ticker_members[] = {
     {"_pause", T_DOUBLE, offsetof(Ticker, pause), 0, NULL},
     {"_clock_step", T_DOUBLE, offsetof(Ticker, clock_step), 0, NULL},
     {"_least_for_others", T_DOUBLE, offsetof(Ticker, least_for_others), 0, NULL},
+    {"_near_alarm", T_DOUBLE, offsetof(Ticker, near_alarm), 0, NULL},
     {0}};
 static PyType_Slot ticker_slots[] = {{Py_tp_methods, ticker_methods}, {Py_tp_members, ticker_members}, {0}};

@@ -163,6 +163,8 @@ class Connection:
     def _expect(self, match: Match | None) -> None:
         if match and (reply := self.reply) and not self.closed:
             reads = _FAST_READS if self._poller.token_gap else _FIRST_FAST_READS
+            if self._tls and 0 < (to_come := reply.limit - len(reply.times)) < reads:
+                reads = int(to_come)  # So that the last record does not wait to be decrypted.
             self._reader.expect(match, reply.times, reply.ungathered, reads)
 
     def _took_several(self, count: int) -> None:
@@ -210,6 +212,8 @@ class Connection:
             raise Failure(failures.TOO_LARGE, f"The reply is over {REPLY_BYTES // MIB} MiB")
         first, was_done = len(times), reply.done
         match = self.session.feed(data)
+        if reply.failure and not was_done:
+            reply.ended = arrived  # The bytes may have waited to be parsed.
         if arrived - since > _LATE and not was_done:
             self._note_late_read(reply, first, stamped)
         if (count := len(times)) > 1:

@@ -24,6 +24,9 @@ _PAUSE = _TICK + 0.002
 _BUSY_TICK = 0.002
 _BUSY_STREAMS = 32
 _BUSY_GAP = 0.01
+_CROWD = 256
+"""Open requests from which TLS records may wait to be decrypted."""
+_NEAR_ALARM = 0.0005
 _LEAST_FOR_OTHERS = 0.0015
 """Between two ticks, however long the first took, or reading would leave no time for sending."""
 _PARSE_EVERY = 0.025
@@ -66,7 +69,7 @@ class Poller(_Ticker):  # type: ignore[misc]
         self._open, self._next = 0, math.inf
         self._quiet_until = 0.0
         """Until then a turn has nothing to do but read."""
-        self._tick, self._pause = _TICK, _PAUSE
+        self._crowded, self._tick, self._pause, self._near_alarm = False, _TICK, _PAUSE, _NEAR_ALARM
         self._clock_step, self._least_for_others = _CLOCK_STEP, _LEAST_FOR_OTHERS
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
@@ -123,7 +126,7 @@ class Poller(_Ticker):  # type: ignore[misc]
             self._poll()  # The timer stays expired, so the loop takes a turn as soon as it is free.
 
     def gather(self) -> None:
-        """Bring the times of every open reply up to date, but for its backlog."""
+        """Bring the times of every open reply up to date, but for its backlog and TLS records that wait."""
         for reader in self._connections:
             reader.gather()
 
@@ -169,7 +172,7 @@ class Poller(_Ticker):  # type: ignore[misc]
         now = monotonic()
         if not -_CLOCK_STEP < time() - now - self.offset < _CLOCK_STEP:
             self.offset = wall_offset()
-        self._hand_out(self._selector.read(self.offset, self.busy) if self._selector else [], now)
+        self._hand_out(self._selector.read(self.offset, self._crowded) if self._selector else [], now)
 
     def _hand_out(self, left: Left, polled: float) -> None:
         for reader, found in left:
@@ -177,6 +180,7 @@ class Poller(_Ticker):  # type: ignore[misc]
                 connection.receive(found)
         if self._selector and self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
             self._switch()
+        self._crowded = self.busy and self._open >= _CROWD
         self.since = polled if self._selector else self.loop_since
         self._plan(polled)
 
@@ -192,7 +196,7 @@ class Poller(_Ticker):  # type: ignore[misc]
         """When to poll next. An alarm that comes soon after a tick takes its place."""
         tick = max(polled + self._tick, monotonic() + _LEAST_FOR_OTHERS)
         due = self._alarms[0][0] if self._alarms else math.inf
-        if due < tick + _BUSY_TICK / 4:
+        if due < tick + _NEAR_ALARM:
             self._next = due
         else:
             self._next = tick if self._open or self._alarms or self.unparsed else math.inf

@@ -104,10 +104,10 @@ class PythonSelector:
         self._epoll.unregister(reader.descriptor)
         del self._readers[reader.descriptor]
 
-    def read(self, offset: float, busy: bool) -> list[tuple[PythonSocketReader, Found]]:
+    def read(self, offset: float, crowded: bool) -> list[tuple[PythonSocketReader, Found]]:
         """Never waits. Gives what is left to do, which for a plain token is nothing.
 
-        If `busy`, the twin lets TLS records that look like plain tokens wait to be decrypted together.
+        If `crowded`, the twin lets TLS records that look like plain tokens wait to be decrypted together.
         """
         readers = self._readers
         ready = [readers[descriptor] for descriptor, _ in self._epoll.poll(0, len(readers) + 1)]
