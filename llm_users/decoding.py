@@ -19,8 +19,10 @@ _CHUNK = 1 << 16
 _SAMPLE_BYTES = 1 << 16
 _SEARCHED_BYTES = 16 * MIB
 """How far a file is searched for a byte that is not ASCII, to guess its encoding by."""
-_KINDS_OF_ACCENTS = 8
-_AS_WINDOWS_WRITES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "cp950"}
+_ACCENT_IN_A_WORD = re.compile(rb"[a-z\xc0-\xff][^\0-\x7f\x85\x91-\x99]")
+"""With the letter before it. The bytes left out are punctuation."""
+_KINDS_OF_ACCENTS = 9
+_AS_WINDOWS_WRITES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "big5hkscs"}
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file; export it as JSONL or CSV",
@@ -127,6 +129,6 @@ class TextFile:
             sample = stream.read(_SAMPLE_BYTES)
         detector.feed(more := stream.read(_SAMPLE_BYTES), last=len(more) < _SAMPLE_BYTES)
         # Text with few kinds of accents is easily taken for another Latin page, which the domain rules out.
-        accents = {byte for byte in {*sample, *more} if byte > 127}
+        accents = set(_ACCENT_IN_A_WORD.findall(sample + more))
         guess = detector.guess(tld=b"fr" if len(accents) < _KINDS_OF_ACCENTS else None, allow_utf8=True)
         return codecs.lookup(_AS_WINDOWS_WRITES.get(guess, guess)).name

@@ -38,6 +38,10 @@ ASSETS = Path(__file__).with_name("assets")
 class _CompiledTemplates(FileSystemBytecodeCache):
     """Compiling takes 0.1 s, so Jinja keeps the result in its private temporary folder, where it can."""
 
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with suppress(Exception):  # A damaged file is compiled and written again.
+            super().load_bytecode(bucket)
+
     def dump_bytecode(self, bucket: Bucket) -> None:
         with suppress(OSError):
             super().dump_bytecode(bucket)

@@ -35,6 +35,10 @@ def test_compiled_templates_are_kept_where_they_can_be_and_change_nothing(tmp_pa
     page = report_of(run)
     monkeypatch.setattr(afresh(), "compile", None)
     assert report_of(run) == page
+    for compiled in tmp_path.glob("*/*"):
+        compiled.write_bytes(compiled.read_bytes()[:30])
+    afresh()
+    assert report_of(run) == page  # They are damaged.
     afresh()
     shutil.rmtree(tmp_path)
     assert report_of(run) == page  # It cannot write there.
