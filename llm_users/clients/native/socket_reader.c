@@ -185,7 +185,7 @@ static int keep_record(SocketReader *self, const unsigned char *data, Py_ssize_t
     if (size < 5 || size > LONGEST_RECORD || data[0] != 23 || 5 + (data[3] << 8 | data[4]) != size) return 0;
     if (arrived < (records ? latest_record(self) : self->latest) || arrived > monotonic()) return 0;
     if (!records && arrived - self->latest > LONGEST_SILENCE) return 0;
-    /* Each stream has its own turn to decrypt. After a pause they would all be in step, and cause the next. */
+    /* This bounds `count`. Each stream has its own turn, or after a pause all would decrypt at once. */
     if ((self->reads + self->descriptor) % MOST_RECORDS == 0) return 0;
     if (self->left <= 1 + (records ? records->count : 0)) return 0;
     if (!records) {

@@ -32,7 +32,6 @@ _LEAST_FOR_OTHERS = 0.0015
 _PARSE_EVERY = 0.025
 _CLOCK_STEP = 0.00005
 
-
 Left = list[tuple[PythonSocketReader, Found]]
 
 

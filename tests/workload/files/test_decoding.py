@@ -30,7 +30,7 @@ def test_characters_and_line_ends_may_span_blocks(save, monkeypatch, encoding):
     [
         *("Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "ÄÖÜ ß", "déjà vu", "è così"),
         "Það er gott veður í dag, ég á þrjú börn og bý úti.",
-        "Well… “save £500” — or €40? • Add ½ cup at 180°C in a café™. © 2024, 12 × 7",
+        "Well… “save £500” — or €40? • Add ½ cup at 180°C in a café™. © 2024, 12 ÷ 7",
     ],
 )
 @pytest.mark.parametrize("before", [0, 20_000])
@@ -53,7 +53,7 @@ def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, befo
         ("cp874", "ช่วยอธิบายว่าโครงข่ายประสาทเทียมทำงานอย่างไร และยกตัวอย่างให้ดูหน่อย"),
         ("cp932", "ニューラルネットワークの仕組みを説明して、例を挙げてください。"),
         ("gb18030", "请解释一下神经网络是如何工作的。我们需要一个简单的例子来说明这个问题。"),
-        ("big5hkscs", "請問香港有咩好食嘅嘢？我哋想去旺角，請你介紹一下當地的餐廳和交通。"),
+        ("big5hkscs", "請問香港有咩好食嘅嘢。我哋想去旺角、請你介紹一下當地的餐廳和交通。"),
         ("cp949", "신경망이 어떻게 작동하는지 설명하고 예를 들어 주세요."),
     ],
 )
