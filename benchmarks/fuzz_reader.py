@@ -87,31 +87,12 @@ def through_a_socket(server, reader_type, selector, template):
         before = renew(choice) if choice < 4 or not state else None
         theirs.sendall(data)
         select.select([selector], [], [])
-        left = [found[:2] if isinstance(found, tuple) else found for _, found in selector.read(offset, True)]
+        left = [found[:2] if isinstance(found, tuple) else found for _, found in selector.read(offset)]
         if left and isinstance(left[0], tuple):
             state["reader"].expect(state["match"], state["times"], state["text"], 100)
         return left, before
 
     return read
-
-
-def as_records(server, reader_type, selector, template, pieces):
-    """What a reader makes of pieces in TLS's framing, which the C one may let wait."""
-    with socket.create_connection(server.getsockname()) as ours, server.accept()[0] as theirs:
-        ask_for_timestamps(ours)
-        theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        reader, times, text = reader_type(ours, lambda record: record[5:]), array("d", [0]), bytearray()
-        selector.add(reader)
-        reader.expect(template.match, times, text, 25)
-        for piece in pieces:
-            theirs.sendall(b"\x17\x03\x03" + len(piece).to_bytes(2) + piece)
-            select.select([selector], [], [])
-            left = selector.read(wall_offset() + 0.01, True)
-            reader.backlog.extend(found for _, found in left if isinstance(found, tuple))
-        reader.take_records()
-        reader.forget()
-        selector.remove(reader)
-    return [found[:2] for found in reader.backlog], len(times), text
 
 
 def fuzz(folder, seconds):
@@ -136,12 +117,6 @@ def fuzz(folder, seconds):
         for _ in range(random.choice([1, 1, 1, 20]) if 0 < len(data) < 8192 else 0):
             choice = random.randrange(100)
             assert readers[index][0](data, choice) == readers[index][1](data, choice), data
-        if in_c and len(data) < 2000 and random.random() < 0.2:
-            pieces = [data if random.random() < 0.95 else damaged(data) for _ in range(random.randrange(30))]
-            in_records = as_records(server, c.SocketReader, c.Selector(), pairs[index][0], pieces)
-            assert in_records == as_records(
-                server, PythonSocketReader, PythonSelector(), pairs[index][1], pieces
-            )
         tried, matched = tried + 1, matched + (in_c is not None)
     print(f"{tried:,} inputs, of which {matched:,} matched. No fault and no difference.")
 

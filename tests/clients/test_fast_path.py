@@ -146,31 +146,10 @@ def call_of(api, reply):
     return target.description.transport(target, ServerInfo())._encode(Request("Hi", 500), reply)[1]._call
 
 
-class Records:
-    """TLS's framing without its cipher. It counts the records that waited for a later one."""
-
-    ended = False
-
-    def __init__(self):
-        self.unread = self.waited = 0
-
-    def encrypt(self, data):
-        return data
-
-    def wrap(self, data):
-        self.unread += 1
-        return b"\x17\x03\x03" + len(data).to_bytes(2) + data
-
-    def decrypt(self, record):
-        self.unread -= 1
-        self.waited += self.unread > 0
-        return record[5:]
-
-
-def read(listener, api, pieces, reader, parse_every=1, tls=None):
+def read(listener, api, pieces, reader, parse_every=1):
     """What the reply holds, and how many events its parser saw. With no reader, there is no fast path."""
     reply, seen, selector = Reply(), [], (reader or PYTHON).Selector()
-    reply.unhurried = parse_every == 3
+    reply.unhurried = parse_every > 1
     call = call_of(api, reply)
     parse = call.parser.event
     parser = SimpleNamespace(event=lambda *event: seen.append(1) or parse(*event), end=call.parser.end)
@@ -190,16 +169,16 @@ def read(listener, api, pieces, reader, parse_every=1, tls=None):
             wall_offset() + 0.001
         )  # A stamp that seemed to lie in the future would take the general path.
         theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = Connection(ours, tls, HttpSession, id)
+        connection = Connection(ours, None, HttpSession, id)
         call.parser, call.fast_path = parser, reader and fresh
         connection.start(([b"POST"], Response(call, reply, "http://mock")), reply)
         connection._floor -= 1
         for number, piece in enumerate(pieces, 1):
             if not reply.done:
                 poller().since = time.monotonic() - 0.002
-                theirs.sendall(tls.wrap(piece) if tls else piece)
+                theirs.sendall(piece)
                 assert select.select([selector], [], [], 20)[0]
-                for _, found in selector.read(offset, True):
+                for _, found in selector.read(offset):
                     connection.receive(found)
                 if number % parse_every == 0 or number == len(pieces):
                     connection.parse_backlog()
@@ -228,22 +207,6 @@ def test_a_stream_reads_the_same_in_c_in_python_and_without_it(listener, api):
 
     check()
     assert sum(spared) > 10
-
-
-@needs_c
-@pytest.mark.parametrize("api", EVENTS)
-def test_tls_records_that_wait_to_be_decrypted_read_the_same(listener, api):
-    waited = []
-
-    @seeded
-    @given(reads(api), st.sampled_from([3, 7, 1000]))
-    def check(pieces, parse_every):
-        tls = Records()
-        assert read(listener, api, pieces, C, parse_every, tls)[0] == read(listener, api, pieces, None)[0]
-        waited.append(tls.waited)
-
-    check()
-    assert sum(waited) > 0
 
 
 @pytest.mark.parametrize("reader", READERS, ids=["python", "c"][: len(READERS)])

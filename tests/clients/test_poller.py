@@ -12,9 +12,8 @@ import pytest
 
 from llm_users.clients.net import poller as poller_module
 from llm_users.clients.net.poller import Poller, poller
-from llm_users.clients.net.reader import READER
 from tests.support.clients import REQUEST, client_for, play, until
-from tests.support.mock import DONE, HANG, LAST_CHUNK, RESET, STREAM_HEAD, Mock, chat, chunk, event, stream
+from tests.support.mock import DONE, HANG, STREAM_HEAD, Mock, chat, chunk, event, stream
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs epoll and kernel timestamps")
 STOP = chat(finish="stop")
@@ -26,11 +25,9 @@ def always_busy(monkeypatch):
     poller()._parse_at = 0
     monkeypatch.setattr(poller_module, "_BUSY_STREAMS", 0)
     monkeypatch.setattr(poller_module, "_BUSY_GAP", 0)
-    monkeypatch.setattr(poller_module, "_CROWD", 0)
     monkeypatch.setattr("llm_users.clients.net.connection._LATE", math.inf)
     monkeypatch.setattr(Poller, "since", property(lambda _: 0.0, lambda *_: None), raising=False)
     with poller():
-        poller()._quiet_until = 0
         until(lambda: poller().busy and not poller().unparsed)
     monkeypatch.setattr(poller(), "_parse_at", math.inf)
 
@@ -82,7 +79,7 @@ def test_a_reply_that_is_parsed_later_keeps_its_times(always_busy):
         until(lambda: mock.posts and not mock.open)
         gevent.sleep(0.3)
         assert not sending.ready()
-        poller()._parse_at, poller()._quiet_until, parsed = 0, 0, time.monotonic()
+        poller()._parse_at, parsed = 0, time.monotonic()
         record = sending.get()
     assert (record.status, record.text) == ("ok", "a b")
     assert record.ttft_ms >= 50
@@ -96,7 +93,7 @@ def test_a_failure_that_is_parsed_later_keeps_its_time(always_busy):
         sending = gevent.spawn(client.send, REQUEST, None, None, True)
         until(lambda: mock.posts and not mock.open)
         gevent.sleep(0.3)
-        poller()._parse_at, poller()._quiet_until, parsed = 0, 0, time.monotonic()
+        poller()._parse_at, parsed = 0, time.monotonic()
         record = sending.get()
     assert record.error == "server_error"
     assert record.start - client.epoch + record.e2e_ms / 1000 < parsed - 0.29
@@ -112,73 +109,17 @@ def test_what_was_read_and_not_yet_parsed_counts_when_the_run_ends(always_busy, 
         client = client_for(mock.url)
         sending = gevent.spawn(client.send, REQUEST, None, None, True)
         until(lambda: any(b"content" in read[0] for each in poller().unparsed for read in each._backlog))
-        until(lambda: status != "ok" or any(b"DONE" in read[0] for read in [*poller().unparsed][-1]._backlog))
+        until(lambda: status != "ok" or any(b"DONE" in read[0] for read in poller().unparsed[-1]._backlog))
         sending.kill()
     assert (sending.value.status, sending.value.text) == (status, "a")
-
-
-WORDS = [f"{number} " for number in range(10, 50)]
-TOKENS = [step for word in WORDS for step in (0.005, chat(word))]
-
-
-@linux
-@pytest.mark.parametrize(
-    ("ending", "outcome"),
-    [
-        # As long as a token, and nothing follows it.
-        ([chunk(STOP) + LAST_CHUNK], ("ok", None)),
-        ([chunk(chat("50 ")), 0.005, RESET], ("failed", "connection_reset")),
-        ([chunk(STOP), 0.005, RESET], ("ok", None)),
-    ],
-)
-def test_a_tls_stream_is_whole_however_it_ends(always_busy, tls, ca_file, ending, outcome):
-    with Mock([*stream(*TOKENS, end=0.005), *ending], tls=tls) as mock:
-        client = client_for(mock.url, ca_file=ca_file, timeout=60, stall_timeout=60)
-        with gevent.Timeout(30):
-            record = client.send(REQUEST)
-    assert record.text.startswith("".join(WORDS))
-    assert (record.status, record.error) == outcome
-    assert record.e2e_ms - record.ttft_ms >= sum(record.gaps_ms) - 0.1 > 100
-
-
-def test_a_pause_and_a_step_of_the_clock_are_noticed_while_nothing_comes():
-    watching, seen = Poller(), []
-    with watching:
-        gevent.sleep(0.02)
-        began = time.monotonic()
-        time.sleep(0.05)
-        after_the_turn = gevent.get_hub().loop.timer(0)
-        after_the_turn.start(lambda: seen.append(watching.loop_since))
-        until(lambda: seen)
-        assert seen[0] <= began
-        watching._pause = math.inf
-        gevent.sleep(0.02)
-        watching.offset += 3600
-        until(lambda: abs(watching.offset - (time.time() - time.monotonic())) < 60)
-
-
-@pytest.mark.skipif(READER != "c", reason="needs the C reader")
-def test_turns_that_find_nothing_run_no_python(monkeypatch):
-    turns, turn = [], Poller._turn
-    monkeypatch.setattr(Poller, "_turn", lambda self, *found: turns.append(1) or turn(self, *found))
-    watching = Poller()
-    watching._pause = math.inf
-    monkeypatch.setattr(poller_module, "_PAUSE", math.inf)
-    with watching:
-        began, rung = time.monotonic(), []
-        until(lambda: min(watching.since, watching.loop_since) > began + 0.1)
-        assert len(turns) < 5  # The clock may be stepped.
-        watching.at(time.monotonic() + 0.05, lambda: rung.append(True))
-        until(lambda: rung)
-        assert turns
-    until(lambda: watching._next == math.inf)
 
 
 def test_without_epoll_the_event_loop_watches_each_socket(monkeypatch):
     monkeypatch.setattr(poller_module, "Selector", lambda: None)
     monkeypatch.setattr(poller_module._thread, "poller", Poller(), raising=False)
-    record = play(stream(*TOKENS, STOP, DONE))
-    assert (record.status, record.text, poller()._watchers) == ("ok", "".join(WORDS), {})
+    words = [f"{number} " for number in range(40)]
+    record = play(stream(*(step for word in words for step in (0.001, chat(word))), STOP, DONE))
+    assert (record.status, record.text, poller()._watchers) == ("ok", "".join(words), {})
 
 
 FORKING = """

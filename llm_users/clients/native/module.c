@@ -3,12 +3,8 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
-#include <structmember.h>
 
 #include <errno.h>
-#include <math.h>
-#include <stddef.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -24,25 +20,22 @@ static void free_object(PyObject *self) {
     Py_DECREF(type);
 }
 
-static double seconds_on(clockid_t clock) {
+static double monotonic(void) {
     struct timespec now;
-    clock_gettime(clock, &now);
+    clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
-
-static double monotonic(void) { return seconds_on(CLOCK_MONOTONIC); }
 
 /* Each builds on those before it. */
 #include "template.c"
 #include "socket_reader.c"
 #include "selector.c"
-#include "ticker.c"
+#include "timer.c"
 
 static PyType_Spec types[] = {
     {"llm_users.clients._reader.Template", sizeof(Template), 0, Py_TPFLAGS_DEFAULT, template_slots},
     {"llm_users.clients._reader.SocketReader", sizeof(SocketReader), 0, Py_TPFLAGS_DEFAULT, reader_slots},
-    {"llm_users.clients._reader.Selector", sizeof(Selector), 0, Py_TPFLAGS_DEFAULT, selector_slots},
-    {"llm_users.clients._reader.Ticker", sizeof(Ticker), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, ticker_slots}};
+    {"llm_users.clients._reader.Selector", sizeof(Selector), 0, Py_TPFLAGS_DEFAULT, selector_slots}};
 static PyMethodDef functions[] = {
     {"open_timer", open_timer, METH_NOARGS, NULL}, {"set_timer", set_timer, METH_VARARGS, NULL}, {0}};
 static PyModuleDef definition = {

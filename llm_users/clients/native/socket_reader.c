@@ -1,17 +1,6 @@
 /* Reads one socket. The twin of PythonSocketReader in net/reader.py. */
 
-enum { MOST_HELD = 16, MOST_RECORDS = 10, LONGEST_RECORD = 1024, LIKE_SIZE = 24 };
-static const double LONGEST_SILENCE = 0.04;
-
-/* TLS records that were read, and wait to be decrypted in a row. With many streams that costs far less, as a
- * connection's OpenSSL state is never in the cache. Only one of about a plain token's size waits. Should that be
- * the end of a reply, it is seen after LONGEST_SILENCE, and the connection lets no record wait again. */
-typedef struct {
-    int count, used;
-    int sizes[MOST_RECORDS];
-    double times[MOST_RECORDS];
-    char bytes[4 * LONGEST_RECORD];
-} Records;
+enum { MOST_HELD = 16 };
 
 typedef struct {
     PyObject_HEAD
@@ -19,10 +8,7 @@ typedef struct {
     Py_ssize_t reads;
     double latest; /* The time of the latest token. */
     Template *template; /* That of `match`, if it is one of ours. */
-    PyObject *decrypt, *backlog, *match, *times, *text;
-    Records *records;      /* While any wait. */
-    Py_ssize_t token_size; /* That of the latest read, if it was one plain token. */
-    int mistook;           /* A record waited that was no token, and nothing followed it. */
+    PyObject *decrypt, *match, *times, *text;
     /* Tokens wait here until they are gathered. With many streams, `times` and `text` are not in the cache. */
     int held, held_bytes;
     char held_text[MOST_HELD * 8];
@@ -39,7 +25,6 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!self) return NULL;
     self->descriptor = descriptor;
     self->decrypt = decrypt == Py_None ? NULL : Py_NewRef(decrypt);
-    if (!(self->backlog = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -62,7 +47,7 @@ static int gather(SocketReader *self) {
 }
 
 static void let_go(SocketReader *self) {
-    self->left = 0, self->template = NULL, self->token_size = 0;
+    self->left = 0, self->template = NULL;
     Py_CLEAR(self->match);
     Py_CLEAR(self->times);
     Py_CLEAR(self->text);
@@ -77,8 +62,6 @@ static int forget(SocketReader *self) {
 static void reader_dealloc(SocketReader *self) {
     let_go(self);
     Py_XDECREF(self->decrypt);
-    Py_XDECREF(self->backlog);
-    PyMem_Free(self->records);
     free_object((PyObject *)self);
 }
 
@@ -146,106 +129,53 @@ static int take_tokens(SocketReader *self, const char *data, Py_ssize_t size, do
     return count;
 }
 
-/* Gives what the general path must see of one read. A time of 0 means that the kernel gave none. */
-static PyObject *take(SocketReader *self, char *data, Py_ssize_t size, double arrived) {
-    Py_ssize_t plain_size = size;
+static PyObject *read_socket(SocketReader *self, double offset) {
+    static char buffer[LARGE_READ]; /* The GIL is held until it has been copied. */
+    union { struct cmsghdr header; char room[CMSG_SPACE(sizeof(struct timespec))]; } control;
+    struct iovec into = {buffer, sizeof buffer};
+    struct msghdr message = {
+        .msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    Py_ssize_t size = recvmsg(self->descriptor, &message, MSG_DONTWAIT), plain_size = size;
+    if (size < 0 && (errno == EAGAIN || errno == EINTR)) Py_RETURN_NONE;
+    if (size < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    self->reads++;
+    double arrived = 0;
+    int stamped = message.msg_controllen >= CMSG_LEN(sizeof(struct timespec));
+    if (stamped) {
+        struct timespec stamp;
+        memcpy(&stamp, CMSG_DATA(&control.header), sizeof stamp);
+        arrived = stamp.tv_sec - offset + stamp.tv_nsec * 1e-9;
+    }
+
+    char *start = buffer;
     PyObject *plain = NULL;
-    if (self->decrypt || !self->template) {
-        if (!(plain = PyBytes_FromStringAndSize(data, size))) return NULL;
+    if (self->decrypt || !self->template) { /* Python may run, and with it another thread's read. */
+        if (!(plain = PyBytes_FromStringAndSize(buffer, size))) return NULL;
         if (self->decrypt) {
             PyObject *encrypted = plain;
             plain = PyObject_CallFunctionObjArgs(self->decrypt, encrypted, NULL);
             Py_DECREF(encrypted);
         }
-        if (!plain || PyBytes_AsStringAndSize(plain, &data, &plain_size) < 0) goto failed;
+        if (!plain || PyBytes_AsStringAndSize(plain, &start, &plain_size) < 0) goto failed;
     }
-    if (arrived && self->left > 1 && size < SMALL_READ && self->latest <= arrived && arrived <= monotonic()) {
-        int count = take_tokens(self, data, plain_size, arrived);
+    if (stamped && self->left > 1 && size < SMALL_READ && self->latest <= arrived && arrived <= monotonic()) {
+        int count = take_tokens(self, start, plain_size, arrived);
         if (count < 0) goto failed;
         if (count) {
             Py_XDECREF(plain);
-            self->token_size = count == 1 ? size : 0;
             return count == 1 ? Py_NewRef(Py_None) : PyLong_FromLong(count);
         }
     }
-    if (!(plain = plain ? plain : PyBytes_FromStringAndSize(data, size)) || forget(self) < 0) goto failed;
-    return Py_BuildValue("NnN", plain, size, arrived ? PyFloat_FromDouble(arrived) : Py_NewRef(Py_None));
+    if (!(plain = plain ? plain : PyBytes_FromStringAndSize(buffer, size)) || forget(self) < 0) goto failed;
+    return Py_BuildValue("NnN", plain, size, stamped ? PyFloat_FromDouble(arrived) : Py_NewRef(Py_None));
 failed:
     Py_XDECREF(plain);
     return NULL;
 }
 
-/* When the latest record that waits came. */
-static double latest_record(SocketReader *self) { return self->records->times[self->records->count - 1]; }
-
-/* Whether the read now waits. It must be one whole record, so it was not merged with a later one. */
-static int keep_record(SocketReader *self, const unsigned char *data, Py_ssize_t size, double arrived) {
-    Records *records = self->records;
-    if (self->mistook || !self->template || !self->token_size || labs(size - self->token_size) > LIKE_SIZE) return 0;
-    if (size < 5 || size > LONGEST_RECORD || data[0] != 23 || 5 + (data[3] << 8 | data[4]) != size) return 0;
-    if (arrived < (records ? latest_record(self) : self->latest) || arrived > monotonic()) return 0;
-    if (!records && arrived - self->latest > LONGEST_SILENCE) return 0;
-    /* This bounds `count`. Each stream has its own turn, or after a pause all would decrypt at once. */
-    if ((self->reads + self->descriptor) % MOST_RECORDS == 0) return 0;
-    if (self->left <= 1 + (records ? records->count : 0)) return 0;
-    if (!records) {
-        if (!(records = self->records = PyMem_Malloc(sizeof *records))) return 0;
-        records->count = records->used = 0;
-    }
-    if (size > (int)sizeof records->bytes - records->used) return 0;
-    memcpy(records->bytes + records->used, data, size);
-    records->sizes[records->count] = size, records->times[records->count++] = arrived, records->used += size;
-    return 1;
-}
-
-/* From the first that is no plain token on, they go to the backlog. */
-static int take_records(SocketReader *self) {
-    Records *records = self->records;
-    int failed = 0;
-    self->records = NULL;
-    for (int i = 0, at = 0; records && !failed && i < records->count; at += records->sizes[i++]) {
-        PyObject *found = take(self, records->bytes + at, records->sizes[i], records->times[i]);
-        failed = !found || (PyTuple_Check(found) && PyList_Append(self->backlog, found) < 0);
-        Py_XDECREF(found);
-    }
-    PyMem_Free(records);
-    return -failed;
-}
-
-static PyObject *reader_take_records(SocketReader *self, PyObject *Py_UNUSED(args)) {
-    return take_records(self) < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *read_socket(SocketReader *self, double offset, int crowded) {
-    static char buffer[LARGE_READ]; /* It is copied before Python can run, and with it another thread's read. */
-    union { struct cmsghdr header; char room[CMSG_SPACE(sizeof(struct timespec))]; } control;
-    struct iovec into = {buffer, sizeof buffer};
-    struct msghdr message = {
-        .msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-    Py_ssize_t size = recvmsg(self->descriptor, &message, MSG_DONTWAIT);
-    if (size < 0 && (errno == EAGAIN || errno == EINTR)) Py_RETURN_NONE;
-    if (size < 0) {
-        int error = errno;
-        return take_records(self) < 0 ? NULL : (errno = error, PyErr_SetFromErrno(PyExc_OSError));
-    }
-    self->reads++;
-    double arrived = 0;
-    if (message.msg_controllen >= CMSG_LEN(sizeof(struct timespec))) {
-        struct timespec stamp;
-        memcpy(&stamp, CMSG_DATA(&control.header), sizeof stamp);
-        arrived = stamp.tv_sec - offset + stamp.tv_nsec * 1e-9;
-    }
-    if (crowded && self->decrypt && keep_record(self, (Cursor)buffer, size, arrived)) Py_RETURN_NONE;
-    if (!self->records) return take(self, buffer, size, arrived);
-    PyObject *copy = PyBytes_FromStringAndSize(buffer, size);
-    PyObject *found = copy && !take_records(self) ? take(self, PyBytes_AsString(copy), size, arrived) : NULL;
-    Py_XDECREF(copy);
-    return found;
-}
-
-/* An error of the connection is given, not raised. */
-static PyObject *or_error(PyObject *found) {
-    PyObject *type, *traceback;
+/* As read_socket, but an error of the connection is given, not raised. */
+static PyObject *read_or_error(SocketReader *self, double offset) {
+    PyObject *type, *traceback, *found = read_socket(self, offset);
     if (found || !PyErr_ExceptionMatches(PyExc_Exception)) return found;
     PyErr_Fetch(&type, &found, &traceback);
     PyErr_NormalizeException(&type, &found, &traceback);
@@ -256,23 +186,23 @@ static PyObject *or_error(PyObject *found) {
 
 static PyObject *reader_read(SocketReader *self, PyObject *offset) {
     double seconds = PyFloat_AsDouble(offset);
-    return PyErr_Occurred() ? NULL : or_error(read_socket(self, seconds, 0));
+    return PyErr_Occurred() ? NULL : read_or_error(self, seconds);
+}
+
+static PyObject *reader_reads(SocketReader *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromSsize_t(self->reads);
 }
 
 static PyMethodDef reader_methods[] = {
     {"expect", (PyCFunction)reader_expect, METH_VARARGS, NULL},
     {"gather", (PyCFunction)reader_gather, METH_NOARGS, NULL},
     {"forget", (PyCFunction)reader_forget, METH_NOARGS, NULL},
-    {"take_records", (PyCFunction)reader_take_records, METH_NOARGS, NULL},
     {"read", (PyCFunction)reader_read, METH_O, NULL},
     {0}};
-static PyMemberDef reader_members[] = {
-    {"reads", T_PYSSIZET, offsetof(SocketReader, reads), READONLY, NULL},
-    {"backlog", T_OBJECT_EX, offsetof(SocketReader, backlog), READONLY, NULL},
-    {0}};
+static PyGetSetDef reader_attributes[] = {{"reads", (getter)reader_reads, NULL, NULL, NULL}, {0}};
 static PyType_Slot reader_slots[] = {
     {Py_tp_new, reader_new},
     {Py_tp_dealloc, reader_dealloc},
     {Py_tp_methods, reader_methods},
-    {Py_tp_members, reader_members},
+    {Py_tp_getset, reader_attributes},
     {0}};

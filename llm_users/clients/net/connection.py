@@ -78,7 +78,7 @@ class Connection:
         """The server is known to have closed the connection before it had the request."""
         self.setup = 0.0
         """The seconds that it took to open."""
-        self._backlog = self._reader.backlog
+        self._backlog: list[Any] = []
         """Reads that were made on time, and that nobody is in a hurry to have parsed."""
         self._poller = poller()
         self._poller.add(self, self._reader, sock.fileno())
@@ -125,7 +125,8 @@ class Connection:
             on_time = arrived is not None and 0 <= arrived - poller.since <= _LATE
             is_last = not size or (self._tls and self._tls.ended)
             if on_time and size < SMALL_READ and len(self._backlog) < _LONGEST_BACKLOG and not is_last:
-                poller.unparsed[self] = None
+                if not self._backlog:
+                    poller.unparsed.append(self)
                 self._backlog.append(found)
                 return
         if self._backlog or isinstance(found, Exception):
@@ -148,10 +149,9 @@ class Connection:
 
     def parse_backlog(self) -> None:
         """Bring the reply up to date with all that has been read."""
+        self._reader.gather()
         backlog, match = self._backlog, None
         try:
-            self._reader.take_records()
-            self._reader.gather()
             while backlog:
                 data, size, arrived = backlog.pop(0)
                 match = self._take(data, size, arrived, arrived)
@@ -163,8 +163,6 @@ class Connection:
     def _expect(self, match: Match | None) -> None:
         if match and (reply := self.reply) and not self.closed:
             reads = _FAST_READS if self._poller.token_gap else _FIRST_FAST_READS
-            if self._tls and 0 < (to_come := reply.limit - len(reply.times)) < reads:
-                reads = int(to_come)  # So that the last record does not wait to be decrypted.
             self._reader.expect(match, reply.times, reply.ungathered, reads)
 
     def _took_several(self, count: int) -> None:

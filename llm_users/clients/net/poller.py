@@ -4,8 +4,8 @@ import heapq
 import math
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from time import monotonic, time
 from typing import Any, Protocol
@@ -15,8 +15,7 @@ from gevent.monkey import get_original
 
 from llm_users.clients.net.clock import wall_offset
 from llm_users.clients.net.reader import Found, PythonSocketReader, Selector
-from llm_users.clients.net.timer import KernelTimer, Timer
-from llm_users.clients.wire.extension import EXTENSION
+from llm_users.clients.net.timer import Timer
 
 _READ = 1
 _TICK = 0.003
@@ -24,15 +23,10 @@ _PAUSE = _TICK + 0.002
 _BUSY_TICK = 0.002
 _BUSY_STREAMS = 32
 _BUSY_GAP = 0.01
-_CROWD = 256
-"""Open requests from which TLS records may wait to be decrypted."""
-_NEAR_ALARM = 0.0005
 _LEAST_FOR_OTHERS = 0.0015
 """Between two ticks, however long the first took, or reading would leave no time for sending."""
 _PARSE_EVERY = 0.025
 _CLOCK_STEP = 0.00005
-
-Left = list[tuple[PythonSocketReader, Found]]
 
 
 class Polled(Protocol):
@@ -41,11 +35,7 @@ class Polled(Protocol):
     def parse_backlog(self) -> None: ...
 
 
-_Ticker: Any = EXTENSION.Ticker if EXTENSION else object
-"""In C, it takes the turns that find nothing but plain tokens, and so holds the fields that those touch."""
-
-
-class Poller(_Ticker):  # type: ignore[misc]
+class Poller:
     """One for each event loop. As a context manager, it counts the requests that are open.
 
     While any is, it polls on a timer too, and a missed tick shows that the loop was held up. Timing the
@@ -63,26 +53,18 @@ class Poller(_Ticker):  # type: ignore[misc]
         self.busy = False
         """Only the timer polls, as waking for each token costs more than reading it. A token that waits
         keeps its kernel time, and it waits only where it cannot meet the next one."""
-        self.unparsed: dict[Polled, None] = {}
+        self.unparsed: deque[Polled] = deque()
         """Those with a backlog. Parsing many in a row costs less than waking up for each."""
         self._open, self._next = 0, math.inf
-        self._quiet_until = 0.0
-        """Until then a turn has nothing to do but read."""
-        self._crowded, self._tick, self._pause, self._near_alarm = False, _TICK, _PAUSE, _NEAR_ALARM
-        self._clock_step, self._least_for_others = _CLOCK_STEP, _LEAST_FOR_OTHERS
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
         self._connections: dict[PythonSocketReader, Polled] = {}
         self._loop, self._timer = gevent.get_hub().loop, Timer(self._turn)
         self._selector = Selector() if sys.platform == "linux" else None
         self._watchers: dict[object, Any] = {}
-        self._wake: Callable[[], None] = self._turn
-        if isinstance(self._timer, KernelTimer):
-            self._wake = partial(self._quiet_turn, self._selector, self._timer.descriptor, self._turn)
-            self._timer.callback = self._wake
         if self._selector:
             self._watchers[self] = self._loop.io(self._selector.fileno(), _READ, ref=False)
-            self._watchers[self].start(self._wake)
+            self._watchers[self].start(self._turn)
 
     def add(self, connection: Polled, reader: PythonSocketReader, descriptor: int) -> None:
         if self._selector:
@@ -108,13 +90,10 @@ class Poller(_Ticker):  # type: ignore[misc]
 
     def __exit__(self, *_: object) -> None:
         self._open -= 1
-        if not self._open:
-            self._quiet_until = 0.0
 
     def at(self, due: float, callback: Callable[[], object]) -> None:
         """For an open request. The callback must neither block nor raise."""
         heapq.heappush(self._alarms, (due, next(self._numbers), callback))
-        self._quiet_until = min(self._quiet_until, due)
         if due < self._next:
             self._next = due
             self._set_timer()
@@ -125,7 +104,7 @@ class Poller(_Ticker):  # type: ignore[misc]
             self._poll()  # The timer stays expired, so the loop takes a turn as soon as it is free.
 
     def gather(self) -> None:
-        """Bring the times of every open reply up to date, but for its backlog and TLS records that wait."""
+        """Bring the times of every open reply up to date, but for its backlog."""
         for reader in self._connections:
             reader.gather()
 
@@ -141,9 +120,8 @@ class Poller(_Ticker):  # type: ignore[misc]
         for watcher in self._watchers.values():
             watcher.stop()
 
-    def _turn(self, began: float = 0.0, left: Left | None = None) -> None:
-        """The arguments are those of a quiet turn that has read already, and has work `left`."""
-        now = began or monotonic()
+    def _turn(self) -> None:
+        now = monotonic()
         if now - self._turned > _PAUSE:
             # What came during the pause may be read a turn later.
             self.loop_since, self._backlog_until = self._turned, now + _TICK / 2
@@ -151,15 +129,11 @@ class Poller(_Ticker):  # type: ignore[misc]
             self.loop_since = now
         self._turned = now
         try:
-            if left:
-                self._hand_out(left, now)
-            else:
-                self._poll()
+            self._poll()
             if self.unparsed and (now >= self._parse_at or not self.busy):
                 self._parse_at = now + _PARSE_EVERY
-                unparsed, self.unparsed = self.unparsed, {}
-                for connection in unparsed:
-                    connection.parse_backlog()
+                for _ in range(len(self.unparsed)):
+                    self.unparsed.popleft().parse_backlog()
                     self.catch_up()
         finally:
             self._set_timer()
@@ -171,38 +145,29 @@ class Poller(_Ticker):  # type: ignore[misc]
         now = monotonic()
         if not -_CLOCK_STEP < time() - now - self.offset < _CLOCK_STEP:
             self.offset = wall_offset()
-        self._hand_out(self._selector.read(self.offset, self._crowded) if self._selector else [], now)
-
-    def _hand_out(self, left: Left, polled: float) -> None:
-        for reader, found in left:
-            if connection := self._connections.get(reader):
-                connection.receive(found)
-        if self._selector and self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
-            self._switch()
-        self._crowded = self.busy and self._open >= _CROWD
-        self.since = polled if self._selector else self.loop_since
-        self._plan(polled)
+        if self._selector:
+            for reader, found in self._selector.read(self.offset):
+                if connection := self._connections.get(reader):
+                    connection.receive(found)
+            if self.busy != (self._open >= _BUSY_STREAMS and self.token_gap >= _BUSY_GAP):
+                self._switch()
+        self.since = now if self._selector else self.loop_since
+        self._plan(now)
 
     def _switch(self) -> None:
         self.busy = not self.busy
-        self._tick = _BUSY_TICK if self.busy else _TICK
         if self.busy:
             self._watchers[self].stop()
         else:
-            self._watchers[self].start(self._wake)
+            self._watchers[self].start(self._turn)
 
     def _plan(self, polled: float) -> None:
         """When to poll next. An alarm that comes soon after a tick takes its place."""
-        tick = max(polled + self._tick, monotonic() + _LEAST_FOR_OTHERS)
-        due = self._alarms[0][0] if self._alarms else math.inf
-        if due < tick + _NEAR_ALARM:
+        tick = max(polled + (_BUSY_TICK if self.busy else _TICK), monotonic() + _LEAST_FOR_OTHERS)
+        if self._alarms and (due := self._alarms[0][0]) < tick + _BUSY_TICK / 4:
             self._next = due
         else:
             self._next = tick if self._open or self._alarms or self.unparsed else math.inf
-        if self._open and polled > self._backlog_until:
-            self._quiet_until = min(due, self._parse_at if self.unparsed else math.inf)
-        else:
-            self._quiet_until = 0.0
 
     def _set_timer(self) -> None:
         if self._next == math.inf:

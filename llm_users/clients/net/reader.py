@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Literal
+from typing import Literal
 
 from gevent.monkey import get_original
 
@@ -27,17 +27,12 @@ _seconds_and_nanos = struct.Struct("ll").unpack
 class PythonSocketReader:
     """Reads one socket."""
 
-    __slots__ = (
-        "_decrypt", "_left", "_match", "_receive", "_size", "_text", "_times",
-        "backlog", "descriptor", "reads",
-    )  # fmt: skip
+    __slots__ = ("_decrypt", "_left", "_match", "_receive", "_size", "_text", "_times", "descriptor", "reads")
 
     def __init__(self, sock: _socket.socket, decrypt: Callable[[bytes], bytes] | None) -> None:
         self._receive = getattr(sock, "recvmsg", None) or (lambda size, _: (sock.recv(size), None, 0, None))
         self._decrypt, self._size, self.descriptor = decrypt, SMALL_READ, sock.fileno()
         self.reads = self._left = 0
-        self.backlog: list[Any] = []
-        """What the general path must see before any later read."""
 
     def expect(self, match: Match, times: "array[float]", text: bytearray, reads: int) -> None:
         """Add the tokens that `match` finds to `times` and `text`, for that many reads or until it fails."""
@@ -45,9 +40,6 @@ class PythonSocketReader:
 
     def gather(self) -> None:
         """Bring `times` and `text` up to date. Only the twin holds tokens back, until this or `forget`."""
-
-    def take_records(self) -> None:
-        """Decrypt the TLS records that wait, which only the twin lets them do. May add to `backlog`."""
 
     def forget(self) -> None:
         """Expect no more tokens, and let go of their reply."""
@@ -104,11 +96,8 @@ class PythonSelector:
         self._epoll.unregister(reader.descriptor)
         del self._readers[reader.descriptor]
 
-    def read(self, offset: float, crowded: bool) -> list[tuple[PythonSocketReader, Found]]:
-        """Never waits. Gives what is left to do, which for a plain token is nothing.
-
-        If `crowded`, the twin lets TLS records that look like plain tokens wait to be decrypted together.
-        """
+    def read(self, offset: float) -> list[tuple[PythonSocketReader, Found]]:
+        """Never waits. Gives what is left to do, which for a plain token is nothing."""
         readers = self._readers
         ready = [readers[descriptor] for descriptor, _ in self._epoll.poll(0, len(readers) + 1)]
         return [(reader, found) for reader in ready if (found := reader.read(offset)) is not None]

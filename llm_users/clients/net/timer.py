@@ -45,13 +45,14 @@ class KernelTimer:
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._file = io.FileIO(EXTENSION.open_timer())
-        self.descriptor, self.callback, loop = self._file.fileno(), callback, gevent.get_hub().loop
-        self._watcher = loop.io(self.descriptor, _READ, ref=False, priority=loop.MAXPRI)
+        self._descriptor, self._callback, loop = self._file.fileno(), callback, gevent.get_hub().loop
+        self._watcher = loop.io(self._descriptor, _READ, ref=False, priority=loop.MAXPRI)
 
     def set(self, when: float, exact: bool) -> None:
-        EXTENSION.set_timer(self.descriptor, when - monotonic())
+        nanos = int((when - monotonic()) * 1e9)
+        EXTENSION.set_timer(self._descriptor, nanos if nanos > 0 else 1)
         if not self._watcher.active:
-            self._watcher.start(self.callback)
+            self._watcher.start(self._callback)
 
     def stop(self) -> None:
         self._watcher.stop()
