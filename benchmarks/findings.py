@@ -14,8 +14,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from llm_users.datatypes.record import Record
 from llm_users.metrics.findings import find
-from llm_users.record import Record
 from tests.support.records import config_with
 from tests.support.served import Served
 

@@ -25,8 +25,8 @@ with atheris.instrument_imports(include=["llm_users.clients"]):
     from llm_users.clients.wire.http1 import Response
     from llm_users.clients.wire.sse import EventParser
     from llm_users.config import Target
-    from llm_users.record import Record
-    from llm_users.request import Request
+    from llm_users.datatypes.record import Record
+    from llm_users.datatypes.request import Request
 
 CAPTURES = Path(__file__).parents[1] / "tests/fixtures/captures"
 RECORDER = Recorder(Target(url="http://host").description, True, lambda text: len(text.encode()), True, str)

@@ -20,11 +20,11 @@ from locust import User, argument_parser
 from locust.env import Environment
 
 from llm_users import __version__
+from llm_users.datatypes.record import Record, pack_gaps
 from llm_users.plugin import messages
 from llm_users.plugin.link import Link
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.worker.stats import log_tokens, publish
-from llm_users.record import Record, pack_gaps
 from llm_users.reports.records import encode_records
 
 REPORT_EVERY = 0.2

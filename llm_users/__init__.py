@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from llm_users.cli.running import run
     from llm_users.clients.custom import HttpApi
     from llm_users.clients.query import query_llm
+    from llm_users.datatypes.record import Record
+    from llm_users.datatypes.request import Request
     from llm_users.errors import InputError
     from llm_users.plugin import events
     from llm_users.plugin.users import LLMUser, OpenAIUser, TGIUser, TritonHFUser, TritonStreamUser
-    from llm_users.record import Record
-    from llm_users.request import Request
-    from llm_users.running import run
 
 __all__ = [
     "HttpApi",
@@ -36,10 +36,10 @@ __all__ = [
 
 _HOMES = {
     "query_llm": "clients.query",
-    "Record": "record",
-    "Request": "request",
+    "Record": "datatypes.record",
+    "Request": "datatypes.request",
     "InputError": "errors",
-    "run": "running",
+    "run": "cli.running",
     "HttpApi": "clients.custom",
 }
 

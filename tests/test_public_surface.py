@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import llm_users
-from llm_users import Record, Request, checks
+from llm_users import Record, Request
 from llm_users.cli import COMMANDS, main
 from llm_users.clients import failures
 from llm_users.clients.query import QueryError
@@ -19,6 +19,7 @@ from llm_users.config import load_config
 from llm_users.config.reference import json_schema
 from llm_users.errors import Exit, InputError
 from llm_users.reports.folder import read_records
+from llm_users.workload import checks
 from tests.support.docs import SAMPLE_RESULTS
 from tests.support.runs import http, wait_for
 

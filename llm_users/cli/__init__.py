@@ -8,7 +8,7 @@ from importlib import import_module
 from llm_users import __version__
 from llm_users.cli._stdout import flush_stdout, guard_stdout
 from llm_users.errors import Exit, InputError
-from llm_users.text import printable
+from llm_users.text.safe import printable
 
 COMMANDS = {
     "demo": "a short run against the simulator, with a report; needs no network",

@@ -6,14 +6,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from llm_users.api import api_names
 from llm_users.cli import command_parser
 from llm_users.clients import ServerInfo, check_server
 from llm_users.clients.detect import TRITON_APIS, detect_apis
 from llm_users.config import Target, can_use, load_config, parse_setting
 from llm_users.config.yaml_text import write_yaml
+from llm_users.datatypes.api import api_names
 from llm_users.errors import Exit, InputError
-from llm_users.text import printable
+from llm_users.text.safe import printable
 
 CONFIG = Path("load-test.yaml")
 LOCUSTFILE = Path("locustfile.py")

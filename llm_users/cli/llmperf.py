@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from llm_users.cli import command_parser
 from llm_users.errors import Exit, InputError
 from llm_users.limits import PROMPT_TOKENS
-from llm_users.text import one_line, printable
+from llm_users.text.safe import one_line, printable
 
 ROUTER = "https://router.huggingface.co/v1"
 RETIRED_SERVERLESS_HOST = "api-inference.huggingface.co"

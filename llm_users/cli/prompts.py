@@ -12,12 +12,12 @@ from typing import Any
 from llm_users.cli import command_parser
 from llm_users.clients.media_parts import audio_format, image_url
 from llm_users.config import Config, load_config, parse_setting
-from llm_users.conversation import Conversation, Parallel, Wait
+from llm_users.datatypes.conversation import Conversation, Parallel, Wait
+from llm_users.datatypes.messages import Message, media_kind, media_parts, text_of
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import DEFAULT_SCENARIO, Request
 from llm_users.errors import Exit
-from llm_users.messages import Message, media_kind, media_parts, text_of
-from llm_users.record import Record
-from llm_users.request import DEFAULT_SCENARIO, Request
-from llm_users.text import one_line, printable
+from llm_users.text.safe import one_line, printable
 from llm_users.workload import Job, Source, Tokenizer, Writer, load_tokenizer
 from llm_users.workload.layout import SEPARATOR
 from llm_users.workload.random_text import RandomText

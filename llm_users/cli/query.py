@@ -5,17 +5,17 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from llm_users.api import Api, api_names, find_api
 from llm_users.cli import command_parser
+from llm_users.datatypes.api import Api, api_names, find_api
+from llm_users.datatypes.request import Request
 from llm_users.errors import Exit, InputError
 from llm_users.limits import PROMPT_BYTES
-from llm_users.request import Request
-from llm_users.text import printable
+from llm_users.text.safe import printable
 
 if TYPE_CHECKING:
     from llm_users.clients import Client
     from llm_users.config import Target
-    from llm_users.record import Record
+    from llm_users.datatypes.record import Record
 
 NEMO = "triton-hf"
 NEMO_URL = "0.0.0.0"
@@ -113,7 +113,7 @@ def main(argv: list[str]) -> int:
 
 
 def _read(path: str) -> str:
-    from llm_users.decoding import TextFile
+    from llm_users.text.decoding import TextFile
 
     file = TextFile(path)
     prompt = file.read(PROMPT_BYTES, "a prompt. Shorten it.")

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from llm_users.api import Api
 from llm_users.clients.net.address import target_address
 from llm_users.clients.reply import Reply, Transport
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
-from llm_users.request import Request
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.request import Request
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey

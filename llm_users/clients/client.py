@@ -20,8 +20,8 @@ from llm_users.clients.recording import Recorder
 from llm_users.clients.reply import OnToken, Reply
 from llm_users.clients.survey import scrubber
 from llm_users.config import Target
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 
 _CHARS_ON_THE_LOOP = 1000
 _JUST_NOW = 0.05

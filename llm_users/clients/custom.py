@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from llm_users.api import Api
 from llm_users.clients import failures
 from llm_users.clients.api import Adapter, Destination
 from llm_users.clients.failures import Failure, reported
 from llm_users.clients.json_codec import encode_json, overlay
 from llm_users.clients.reply import Kind, Reply
 from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 
 _METHODS = {"body": ("request",), "on_event": ("data", "reply"), "on_end": ("reply",)}
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")

@@ -8,7 +8,7 @@ import msgspec
 
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure, reported, unexpected
-from llm_users.messages import Media
+from llm_users.datatypes.messages import Media
 
 T = TypeVar("T")
 

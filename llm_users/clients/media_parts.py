@@ -3,8 +3,8 @@
 from typing import Any
 
 from llm_users.clients.json_codec import Attachments
-from llm_users.messages import media_kind, media_parts, text_of
-from llm_users.request import Request
+from llm_users.datatypes.messages import media_kind, media_parts, text_of
+from llm_users.datatypes.request import Request
 
 
 def audio_format(mime: str) -> str:

@@ -10,7 +10,7 @@ from llm_users.clients.net.proxy import find_proxy
 from llm_users.clients.survey import NO_ANSWER, Progress, Survey, get, scrubber
 from llm_users.config import Target
 from llm_users.errors import InputError
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 
 def check_server(target: Target, progress: Progress = lambda _: None) -> ServerInfo:

@@ -23,7 +23,7 @@ from llm_users.clients.reply import Reply
 from llm_users.clients.survey import Progress, run_once, scrubber
 from llm_users.config import Target, load_config
 from llm_users.errors import InputError
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 T = TypeVar("T")
 

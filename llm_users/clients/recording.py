@@ -8,16 +8,16 @@ from email.utils import mktime_tz, parsedate_tz
 from itertools import pairwise
 from typing import Any
 
-from llm_users.api import Api
 from llm_users.clients import failures, tpot
 from llm_users.clients.lateness import lateness, looks_buffered
 from llm_users.clients.reply import Reply
 from llm_users.config.literals import Literals
 from llm_users.config.scrub import Scrubber
-from llm_users.messages import media_parts
-from llm_users.record import TOUCHED_MS, CountedBy, Record, Status, pack_gaps
-from llm_users.request import Request
-from llm_users.text import one_line
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.messages import media_parts
+from llm_users.datatypes.record import TOUCHED_MS, CountedBy, Record, Status, pack_gaps
+from llm_users.datatypes.request import Request
+from llm_users.text.safe import one_line
 
 _MESSAGE_CHARS = 400
 _ID_CHARS = 1024

@@ -15,8 +15,8 @@ from msgspec import field
 
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure
-from llm_users.record import GAVE_UP
-from llm_users.request import Request
+from llm_users.datatypes.record import GAVE_UP
+from llm_users.datatypes.request import Request
 
 Kind = Literal["answer", "reasoning", "tool_call"]
 OnToken = Callable[[str, float, Kind], None]

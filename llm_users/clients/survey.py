@@ -17,9 +17,9 @@ from llm_users.clients.reply import Reply, Transport
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 Progress = Callable[[str], None]
 

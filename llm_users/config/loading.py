@@ -14,9 +14,9 @@ from llm_users.config.schema import Config
 from llm_users.config.target import ANY_API
 from llm_users.config.values import Key
 from llm_users.config.yaml_text import Document, YamlError, read_yaml, write_yaml
-from llm_users.decoding import TextFile
 from llm_users.errors import InputError
 from llm_users.limits import CONFIG_BYTES, CONFIG_DEPTH
+from llm_users.text.decoding import TextFile
 
 _FREE_FORM = ("params", "headers", "tools", "json_schema")
 

@@ -7,12 +7,12 @@ from string import Template
 from typing import Any
 
 from llm_users import limits
-from llm_users.api import api_names
 from llm_users.config.explain import sections_in
 from llm_users.config.lengths import DISTRIBUTIONS
 from llm_users.config.schema import Config
 from llm_users.config.values import Section
 from llm_users.config.workload import IN_PLACE, Scenario
+from llm_users.datatypes.api import api_names
 
 Schema = dict[str, Any]
 

@@ -18,7 +18,6 @@ from pydantic import (
     model_validator,
 )
 
-from llm_users.api import Api, api_names, find_api
 from llm_users.config.http_values import (
     to_header_name,
     to_headers,
@@ -39,6 +38,7 @@ from llm_users.config.values import (
     Switch,
     to_word,
 )
+from llm_users.datatypes.api import Api, api_names, find_api
 from llm_users.limits import REPLICAS
 
 ANY_API = "any API"

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from llm_users.api import Api, find_api
 from llm_users.config.slo import STREAMED_FIGURES
 from llm_users.config.target import Target
+from llm_users.datatypes.api import Api, find_api
 
 _NEEDS: dict[str, Callable[[Api], bool]] = {
     "tools": lambda api: api.tools,

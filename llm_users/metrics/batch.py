@@ -7,11 +7,11 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_users.datatypes.record import TOUCHED_MS, CountedBy, Record
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.columns import STATUSES, Columns
 from llm_users.metrics.histogram import Floats, Ints, Mask, Samples
 from llm_users.metrics.objectives import BOUNDS, Objectives
-from llm_users.record import TOUCHED_MS, CountedBy, Record
-from llm_users.run_info import RunInfo
 
 LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "ms_per_output_token", "first_answer_ms")
 _LENGTHS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from llm_users.datatypes.record import TOUCHED_MS
 from llm_users.metrics.histogram import Json, ratio, tidy
 from llm_users.metrics.significance import binomial_tail, fisher, student_t, wilson
 from llm_users.metrics.tails import count_beyond
-from llm_users.metrics.wording import number, plural
-from llm_users.record import TOUCHED_MS
+from llm_users.text.wording import number, plural
 
 BETTER, WORSE, SAME, UNDECIDED = "better", "worse", "same", "too little data"
 ERROR_RATE, CUT_OFF_RATE, SILENT_SHARE = "error_rate", "cut_off_rate", "silent_share"

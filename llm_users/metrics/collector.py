@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from llm_users.config import Config
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.batch import Batch
 from llm_users.metrics.cache import CacheAges
 from llm_users.metrics.details import Details, Names
@@ -21,8 +23,6 @@ from llm_users.metrics.sample import Sample
 from llm_users.metrics.silence import Silence, Span
 from llm_users.metrics.stage import SETTLING_SHARES, Stage
 from llm_users.metrics.timeline import Recent, Timeline
-from llm_users.record import Flow, Record
-from llm_users.run_info import RunInfo
 
 MOST_TURNS = 32
 _GAP_BYTES = 80

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import astuple
 
+from llm_users.datatypes.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
 from llm_users.metrics.histogram import Floats, Ints, Mask
-from llm_users.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
 
 STATUSES = ("ok", "failed", "cut_off", "dropped")
 

@@ -33,7 +33,7 @@ from llm_users.metrics.histogram import Json, tidy
 from llm_users.metrics.significance import CONFIDENCE
 from llm_users.metrics.tally import FORMAT
 from llm_users.metrics.verdict import why_untrusted
-from llm_users.metrics.wording import LABELS, percent, sentence
+from llm_users.text.wording import LABELS, percent, sentence
 
 __all__ = ["BETTER", "SAME", "UNDECIDED", "WORSE", "Result", "compare"]
 

@@ -7,10 +7,10 @@ from itertools import compress
 
 import numpy as np
 
+from llm_users.datatypes.record import Record
 from llm_users.metrics.batch import Batch
 from llm_users.metrics.histogram import Json
-from llm_users.record import Record
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 OTHER = "(other)"
 """Where scenarios and errors go once there are too many names, as when code puts an id in the name."""

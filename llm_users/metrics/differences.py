@@ -8,7 +8,7 @@ from llm_users.config import Config
 from llm_users.metrics.changes import value_of
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.tally import UNCORRECTED
-from llm_users.metrics.wording import LABELS, number
+from llm_users.text.wording import LABELS, number
 
 _LENGTHS_DIFFER = 0.1
 _MUCH_LESS = 0.75

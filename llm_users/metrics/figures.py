@@ -1,9 +1,9 @@
 """The figures that every set of requests has: the run, a stage, a scenario, a turn or a URL."""
 
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.batch import COUNTED_BY, LATENCIES, METRICS, Totals, failures
 from llm_users.metrics.group import Requests, request_counts
 from llm_users.metrics.histogram import PERCENTILES, Json, ratio, samples_needed, tidy
-from llm_users.run_info import RunInfo
 
 
 def _few_samples(metrics: Json) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from llm_users.config import SLO
+from llm_users.datatypes.record import Flow
 from llm_users.metrics.details import Names, commonest
 from llm_users.metrics.histogram import Histograms, Json, ratio, samples_of
 from llm_users.metrics.hung import SILENCE_MS, TIMES_P99
@@ -13,8 +14,7 @@ from llm_users.metrics.intervals import latency_intervals
 from llm_users.metrics.slo import judge_percentile, outcome, percentile_shortfall
 from llm_users.metrics.tails import tail_of
 from llm_users.metrics.timeline import Series
-from llm_users.metrics.wording import number, percent
-from llm_users.record import Flow
+from llm_users.text.wording import number, percent
 
 _METRIC = "flow_ms"
 

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from llm_users.errors import Exit
 from llm_users.metrics.changes import ERROR_RATE, value_of
 from llm_users.metrics.histogram import Json, ratio, tidy
-from llm_users.metrics.wording import LABELS
+from llm_users.text.wording import LABELS
 
 _UNITS = {
     **{f"{metric}.{stat}": "ms" for metric in ("ttft_ms", "tpot_ms", "e2e_ms") for stat in ("p50", "p99")},

@@ -3,13 +3,13 @@
 import math
 
 from llm_users.config import Config
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.errors import Exit, InputError
 from llm_users.metrics.growth import GROWING
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.tally import FORMAT
 from llm_users.metrics.verdict import others_failed, why_untrusted
-from llm_users.metrics.wording import load_of, number, percent, plural, sentence
-from llm_users.run_info import RunInfo
+from llm_users.text.wording import load_of, number, percent, plural, sentence
 
 _PRECISION = 1.05
 _RUNAWAY = 1.25

@@ -12,7 +12,7 @@ from llm_users.metrics.differences import Result, caveats, differing_settings, d
 from llm_users.metrics.figures import cost_figures
 from llm_users.metrics.histogram import PERCENTILES, Json, ratio, tidy
 from llm_users.metrics.sweep import below_first_miss, bend_of, passed, size_of
-from llm_users.metrics.wording import LABELS, number, percent, sentence
+from llm_users.text.wording import LABELS, number, percent, sentence
 
 _LATENCIES = ("ttft_ms", "first_answer_ms", "tpot_ms", "itl_ms", "e2e_ms")
 _RATES = ("output_tokens_per_s", "input_tokens_per_s", "requests_per_s", "items_per_s")

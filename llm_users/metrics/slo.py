@@ -10,7 +10,7 @@ from llm_users.metrics.group import Requests
 from llm_users.metrics.histogram import Histograms, Json, ratio, samples_needed
 from llm_users.metrics.objectives import BOUNDS, Objectives
 from llm_users.metrics.significance import binomial_tail
-from llm_users.metrics.wording import LABELS, number, percent
+from llm_users.text.wording import LABELS, number, percent
 
 UNDECIDED = "is undecided"
 _SURE = 0.05

@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from llm_users import __version__
+from llm_users.datatypes.record import Record
 from llm_users.metrics import charts
 from llm_users.metrics.batch import LATENCIES, WORK, Totals
 from llm_users.metrics.collector import Collector
@@ -21,8 +22,7 @@ from llm_users.metrics.trust import on_time_figures, stalled_seconds, trust, wor
 from llm_users.metrics.verdict import verdict
 from llm_users.metrics.warnings import no_tpot_clause, warnings
 from llm_users.metrics.window import load_that_ran, losses, shortfalls, weigh_lateness
-from llm_users.metrics.wording import load_of, load_of_window, plural
-from llm_users.record import Record
+from llm_users.text.wording import load_of, load_of_window, plural
 
 FORMAT = 1
 DEFINITIONS = 2

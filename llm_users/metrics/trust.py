@@ -6,13 +6,13 @@ from itertools import product
 
 import msgspec
 
+from llm_users.datatypes.record import TOUCHED_MS
+from llm_users.datatypes.run_info import RunInfo, WorkerInfo
 from llm_users.metrics.batch import ON_TIME, Totals
 from llm_users.metrics.group import Requests, request_counts
 from llm_users.metrics.histogram import Histograms, Json, ratio, tidy
 from llm_users.metrics.tails import tail_of
-from llm_users.metrics.wording import LABELS, number, percent, plural
-from llm_users.record import TOUCHED_MS
-from llm_users.run_info import RunInfo, WorkerInfo
+from llm_users.text.wording import LABELS, number, percent, plural
 
 _MOST_SHIFT = 0.05
 _FEWEST_IDLE, _MOST_IDLE = 20, 0.1

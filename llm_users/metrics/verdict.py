@@ -6,8 +6,8 @@ from llm_users.errors import Exit
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.slo import UNDECIDED
 from llm_users.metrics.sweep import overloaded, passed
-from llm_users.metrics.wording import LABELS, number, percent, plural, sentence
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
+from llm_users.text.wording import LABELS, number, percent, plural, sentence
 
 _MANY_UNFINISHED = 0.25
 _CAUSES = {"process": ", as its process was full", "machine": ", as the machine was busy"}

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from llm_users.config import Config
+from llm_users.datatypes.record import NO_TPOT, known_finish
 from llm_users.errors import Exit
 from llm_users.metrics.batch import Totals
 from llm_users.metrics.details import OTHER, Details, commonest
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.trust import advice, idle_message, lateness_message, stall_message
 from llm_users.metrics.verdict import exit_status
-from llm_users.metrics.wording import number, percent, plural
-from llm_users.record import NO_TPOT, known_finish
+from llm_users.text.wording import number, percent, plural
 
 _NOTABLE_IDLE = 0.02
 _FEW_REQUESTS = 100

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from llm_users.config import SLO
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.batch import ON_TIME, failures
 from llm_users.metrics.group import Requests
 from llm_users.metrics.histogram import Json, tidy
-from llm_users.metrics.wording import number, percent, plural
-from llm_users.run_info import RunInfo
+from llm_users.text.wording import number, percent, plural
 
 _NOTABLE_STOPS = 0.05
 

@@ -11,12 +11,12 @@ from locust import User
 from locust.env import Environment
 
 from llm_users.clients.net.poller import poller
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.plugin.user_client import UserClient
 from llm_users.plugin.worker.arrivals import Arrival
 from llm_users.plugin.worker.census import Census
 from llm_users.plugin.worker.control import WORKERS
-from llm_users.request import Request
 
 _LOCKS: WeakValueDictionary[int, Semaphore] = WeakValueDictionary()
 """One for each workload's iterator, by its id: users may share a generator, which cannot be entered twice."""

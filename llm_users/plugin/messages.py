@@ -5,11 +5,11 @@ from typing import Any, Literal
 import msgspec
 
 from llm_users.clients import ServerInfo
+from llm_users.datatypes.record import Flow, Record
 from llm_users.plugin.budget import Lease, Usage
 from llm_users.plugin.schedule import Schedule
-from llm_users.prefixes import Fingerprint
-from llm_users.record import Flow, Record
 from llm_users.workload import Job
+from llm_users.workload.prefixes import Fingerprint
 
 LOCAL = "local"
 """The id and the name of the worker in a single process."""

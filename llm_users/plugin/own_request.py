@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 _MOST_TOKENS = 10**9
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from llm_users.config import Load, Stage
-from llm_users.run_info import Phase
+from llm_users.datatypes.run_info import Phase
 
 
 class Schedule(msgspec.Struct, tag=True, kw_only=True):

@@ -7,14 +7,14 @@ from typing import Any, Literal, overload
 
 from locust import User
 
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import DEFAULT_SCENARIO, Request
 from llm_users.plugin.own_request import checked, plain_name
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.control import WORKERS
 from llm_users.plugin.worker.pacer import Pacer
 from llm_users.plugin.worker.standalone import Standalone
-from llm_users.record import Record
-from llm_users.request import DEFAULT_SCENARIO, Request
 
 _Prompt = str | list[dict[str, Any]]
 

@@ -6,9 +6,9 @@ from operator import itemgetter
 
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.repeats import spread
-from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.reports.groups import result_cell, short_load, statistic
 from llm_users.reports.table import NOTHING, Cell, Column, Interval, Table, make_table
+from llm_users.text.wording import LABELS, number, percent, plural
 
 _TONES = {"worse": "bad", "better": "good", "same": "", "too little data": "warn"}
 

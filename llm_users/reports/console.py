@@ -15,7 +15,7 @@ from llm_users.reports import comparisons, facts, headline, tables
 from llm_users.reports.files import REPORT
 from llm_users.reports.headline import Outcome
 from llm_users.reports.table import Table
-from llm_users.text import one_line, printable
+from llm_users.text.safe import one_line, printable
 
 _WIDEST = 100
 _STYLES = {"": "", "good": "green", "bad": "red", "warn": "yellow"}

@@ -9,7 +9,7 @@ from llm_users.metrics.compare import Result
 from llm_users.metrics.histogram import Json
 from llm_users.reports import comparisons, facts, headline, tables
 from llm_users.reports.table import Table
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 _LONGEST = 2000
 _STATS = ("count", "mean", "min", "p50", "p90", "p95", "p99", "max")

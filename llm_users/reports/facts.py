@@ -6,8 +6,8 @@ from llm_users.config import Config
 from llm_users.metrics.compare import Result
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.verdict import why_untrusted
-from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.reports.groups import has_any_slo, has_slo, lead_of, rate_name, steps_of
+from llm_users.text.wording import LABELS, number, percent, plural
 
 _MOST_NAMED = 12
 _COUNTED_BY = {

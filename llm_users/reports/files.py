@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llm_users.decoding import TextFile
 from llm_users.errors import InputError
 from llm_users.limits import MIB
+from llm_users.text.decoding import TextFile
 
 CONFIG = "config.yaml"
 RUN = "run.json"

@@ -10,16 +10,16 @@ from pathlib import Path
 import msgspec
 
 from llm_users.config import Config, dump_config
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.errors import InputError
 from llm_users.metrics import Tally
 from llm_users.metrics.findings import Found, find
 from llm_users.metrics.histogram import Json
-from llm_users.record import Flow, Record
 from llm_users.reports import files, html
 from llm_users.reports.files import export, json_text, write_whole
 from llm_users.reports.records import decode_records, encode_records, mark_hung, read_records
 from llm_users.reports.stored import load, read_server_samples
-from llm_users.run_info import RunInfo
 
 __all__ = [
     "ResultsFolder", "claim_folder", "decode_records", "encode_records", "export", "json_text", "load",

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.sweep import overloaded, passed
-from llm_users.metrics.wording import LABELS, number
 from llm_users.reports.table import NOTHING, Cell
+from llm_users.text.wording import LABELS, number
 
 LATENCIES = ("ttft_ms", "first_answer_ms", "tpot_ms", "itl_ms", "e2e_ms", "ms_per_output_token")
 

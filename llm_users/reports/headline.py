@@ -8,7 +8,6 @@ from llm_users.metrics.compare import UNDECIDED
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.search import search_status
 from llm_users.metrics.verdict import distrusted
-from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.reports.groups import (
     failure_tone,
     has_any_slo,
@@ -19,7 +18,8 @@ from llm_users.reports.groups import (
     statistic,
     steps_of,
 )
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
+from llm_users.text.wording import LABELS, number, percent, plural
 
 _MOST_FLOW_TILES = 2
 _FINDINGS = {"cache_misses": "Cache", "slow_replica": "Replica", "held_back": "Held back"}

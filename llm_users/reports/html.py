@@ -18,7 +18,6 @@ from llm_users import __version__
 from llm_users.config import Config
 from llm_users.metrics.compare import Result
 from llm_users.metrics.histogram import Json
-from llm_users.metrics.wording import number, percent, plural
 from llm_users.reports import (
     comparisons,
     facts,
@@ -30,7 +29,8 @@ from llm_users.reports import (
     tables,
 )
 from llm_users.reports.groups import lead_of, steps_of
-from llm_users.text import printable
+from llm_users.text.safe import printable
+from llm_users.text.wording import number, percent, plural
 
 ASSETS = Path(__file__).with_name("assets")
 

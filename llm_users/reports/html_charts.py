@@ -10,9 +10,9 @@ import numpy as np
 
 from llm_users.metrics.findings.finding import quantile
 from llm_users.metrics.histogram import Json
-from llm_users.metrics.wording import number, percent
 from llm_users.reports.groups import LATENCIES as LATENCIES
 from llm_users.reports.groups import shown_latencies
+from llm_users.text.wording import number, percent
 
 Chart = dict[str, Any]
 Values = Sequence[float | None]

@@ -5,7 +5,6 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from llm_users.metrics.histogram import Json
-from llm_users.metrics.wording import LABELS
 from llm_users.reports.comparisons import point_result
 from llm_users.reports.groups import rate_name, result_of, short_load, shown_latencies
 from llm_users.reports.html_charts import (
@@ -19,6 +18,7 @@ from llm_users.reports.html_charts import (
     slo_bounds,
     x_axis,
 )
+from llm_users.text.wording import LABELS
 
 _HERO_HEIGHT = 380
 _WIDE_RANGE = 20

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from llm_users.config import Config
-from llm_users.metrics.wording import LABELS, load_of_window, number, percent, plural
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.reports import html_charts
 from llm_users.reports.headline import Tile, attainment_tile
 from llm_users.reports.html_charts import LATENCIES, PERCENTILES, SERVER_FIGURES, Chart, series, span
-from llm_users.run_info import RunInfo
+from llm_users.text.wording import LABELS, load_of_window, number, percent, plural
 
 WINDOW = 10
 """The seconds that each live figure looks back over."""

@@ -4,7 +4,6 @@ from itertools import accumulate
 from typing import Any
 
 from llm_users.metrics.histogram import Json
-from llm_users.metrics.wording import LABELS, number
 from llm_users.reports.groups import shown_latencies
 from llm_users.reports.html_charts import (
     COLOURS,
@@ -18,6 +17,7 @@ from llm_users.reports.html_charts import (
     span,
     x_axis,
 )
+from llm_users.text.wording import LABELS, number
 
 _FASTEST = 0.001
 _STREAM_HEIGHT = 9

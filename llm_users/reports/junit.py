@@ -9,10 +9,10 @@ from llm_users.errors import Exit
 from llm_users.metrics import exit_status
 from llm_users.metrics.compare import UNDECIDED, WORSE
 from llm_users.metrics.histogram import Json
-from llm_users.metrics.wording import number
 from llm_users.reports import comparisons, facts, headline, tables
 from llm_users.reports.groups import bound_name, has_slo, result_of
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
+from llm_users.text.wording import number
 
 _LONGEST = 2000
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from llm_users.datatypes.record import Record
 from llm_users.errors import InputError
-from llm_users.record import Record
 from llm_users.reports.files import write_whole
 
 FORMAT_VERSION = "2023-08-31"

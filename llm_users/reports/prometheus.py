@@ -6,9 +6,9 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from llm_users.datatypes.run_info import Phase
 from llm_users.metrics import Tally
 from llm_users.reports.html_live import WINDOW, Reading
-from llm_users.run_info import Phase
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -10,10 +10,10 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import astuple
 
+from llm_users.datatypes.record import Flow, Record
 from llm_users.errors import InputError
-from llm_users.record import Flow, Record
 from llm_users.reports.files import FLOWS, REQUESTS, read_lines
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from llm_users.config import Config, load_config
+from llm_users.datatypes.run_info import Phase, RunInfo
 from llm_users.errors import InputError
 from llm_users.metrics import Tally
 from llm_users.metrics.compare import Result
@@ -17,8 +18,7 @@ from llm_users.metrics.histogram import Json
 from llm_users.metrics.tally import FORMAT
 from llm_users.reports.files import CONFIG, FLOWS, REQUESTS, RUN, SEARCH, SERVER, SUMMARY, read_lines
 from llm_users.reports.records import read_flows, read_records
-from llm_users.run_info import Phase, RunInfo
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 _MOST_STAGES = 10_000
 _MOST_SERVER_SAMPLES = 4000

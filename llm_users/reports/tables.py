@@ -6,7 +6,6 @@ from operator import itemgetter
 
 from llm_users.metrics.histogram import Json
 from llm_users.metrics.sweep import overloaded
-from llm_users.metrics.wording import LABELS, number, percent, plural
 from llm_users.reports.groups import (
     Lead,
     bound_name,
@@ -23,6 +22,7 @@ from llm_users.reports.groups import (
     steps_of,
 )
 from llm_users.reports.table import NOTHING, Cell, Column, Table, make_table
+from llm_users.text.wording import LABELS, number, percent, plural
 
 FEW_SAMPLES = "* too few samples for this percentile"
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from llm_users.messages import Media, message, text_of
-from llm_users.request import Request
+from llm_users.datatypes.messages import Media, message, text_of
+from llm_users.datatypes.request import Request
 from llm_users.workload.counting import NOTHING, Counted, TokenCounter
 from llm_users.workload.job import CountedMessage, is_plain_prompt
 from llm_users.workload.layout import MEDIA_MARK, SEPARATOR, Layout

@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_users.config.secrets import ApiKey, hub_token
 from llm_users.errors import InputError
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 REACH_SECONDS = 5.0
 """How long the hub has to give a first answer."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from llm_users.messages import Message, message, text_of
-from llm_users.request import DEFAULT_SCENARIO
+from llm_users.datatypes.messages import Message, message, text_of
+from llm_users.datatypes.request import DEFAULT_SCENARIO
 
 CountedMessage = tuple[Message, int]
 """A message and the length of its text."""

@@ -3,8 +3,8 @@
 from typing import Any
 
 from llm_users.config import Target, Workload
+from llm_users.datatypes.messages import Message, media_kind, media_parts, message, text_of
 from llm_users.errors import InputError
-from llm_users.messages import Message, media_kind, media_parts, message, text_of
 from llm_users.workload.template import Messages
 from llm_users.workload.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from llm_users.errors import InputError
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 from llm_users.workload import hub
 from llm_users.workload.template import read_template
 from llm_users.workload.tokenizer import WORDS, Tokenizer

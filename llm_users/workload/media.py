@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image
 
-from llm_users.messages import Media
+from llm_users.datatypes.messages import Media
 from llm_users.workload.random_text import PauseHook, noise
 
 _TILE = 16

@@ -9,8 +9,8 @@ from itertools import chain, count, islice
 from msgspec.structs import replace
 
 from llm_users.config import Config, Scenario, Workload
+from llm_users.datatypes.messages import media_parts
 from llm_users.errors import InputError
-from llm_users.messages import media_parts
 from llm_users.workload.files import DataFile, read_prompts, read_trace
 from llm_users.workload.job import Job, Turn, requests_of
 from llm_users.workload.lengths import longest_but, sampler

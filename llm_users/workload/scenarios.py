@@ -1,7 +1,7 @@
 """Scenarios, with what they leave out filled in from the workload."""
 
 from llm_users.config import Audio, Config, Scenario, can_use
-from llm_users.request import DEFAULT_SCENARIO
+from llm_users.datatypes.request import DEFAULT_SCENARIO
 
 _SYSTEM = ("system", "system_tokens")
 _IN_FILES = ("output_tokens", "turns")

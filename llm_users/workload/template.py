@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 
 from llm_users.errors import InputError
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 if TYPE_CHECKING:
     import jinja2

@@ -4,9 +4,9 @@ import json
 from itertools import islice
 from typing import Any
 
-from llm_users.decoding import TextFile
+from llm_users.datatypes.messages import Message, text_of
 from llm_users.errors import InputError
-from llm_users.messages import Message, text_of
+from llm_users.text.decoding import TextFile
 
 TOOLS_BYTES = 1 << 20
 _MOST_CHUNKS = 256

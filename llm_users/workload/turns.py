@@ -4,11 +4,11 @@ import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from llm_users import canary
 from llm_users.config import Scenario
-from llm_users.messages import message
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.messages import message
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
+from llm_users.workload import canary
 from llm_users.workload.blocks import BlockText
 from llm_users.workload.counting import Counted, TokenCounter
 from llm_users.workload.history import History, user_message

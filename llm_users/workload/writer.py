@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from llm_users.config import Config, Scenario
 from llm_users.config.secrets import filled_params
-from llm_users.conversation import Conversation, Parallel, Wait
-from llm_users.messages import message
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.conversation import Conversation, Parallel, Wait
+from llm_users.datatypes.messages import message
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 from llm_users.workload.counting import TokenCounter
 from llm_users.workload.job import CountedMessage, Job, Turn
 from llm_users.workload.layout import Layout

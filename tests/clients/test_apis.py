@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from llm_users.clients.reply import Reply
-from llm_users.messages import Media
-from llm_users.request import Request
+from llm_users.datatypes.messages import Media
+from llm_users.datatypes.request import Request
 from tests.support.clients import body_for, call_for, client_for, parse, send
 from tests.support.mock import DONE, Mock, chat, event, response, stream
 
@@ -60,7 +60,7 @@ def test_events_without_text_are_progress_up_to_the_limit_that_params_send(api):
 
 
 def test_the_descriptions_load_no_gevent():
-    code = "import sys, llm_users.api as api; api.api_names(); sys.exit('gevent' in sys.modules)"
+    code = "import sys, llm_users.datatypes.api as api; api.api_names(); sys.exit('gevent' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -22,8 +22,8 @@ from llm_users.clients.net.proxy import find_proxy
 from llm_users.clients.net.tls import _handshake_threads
 from llm_users.clients.net.writer import Writer
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from tests.support.clients import REQUEST, client_for, play, send, until
 from tests.support.mock import (
     CLOSE,

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import llm_users
-from llm_users import api as registry
-from llm_users.api import api_names, find_api
+from llm_users.datatypes import api as registry
+from llm_users.datatypes.api import api_names, find_api
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from tests.support.clients import body_for, parse, play, send
 from tests.support.docs import blocks
 from tests.support.mock import Mock, event, response, stream

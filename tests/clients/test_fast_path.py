@@ -30,7 +30,7 @@ from llm_users.clients.wire import fast_path
 from llm_users.clients.wire.fast_path import NUMBER, SAME_TEXT, STRING, TEXT, FastPath, PythonTemplate
 from llm_users.clients.wire.http1 import Response
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 from tests.support import mock
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs kernel timestamps")

@@ -15,8 +15,8 @@ from llm_users.clients import is_refusal
 from llm_users.clients.net import connection, dial
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire import http1
-from llm_users.record import TESTER_ERRORS
-from llm_users.request import Request
+from llm_users.datatypes.record import TESTER_ERRORS
+from llm_users.datatypes.request import Request
 from tests.support.clients import REQUEST, client_for, parse, play, send, until
 from tests.support.mock import (
     CLOSE,

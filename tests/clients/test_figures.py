@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 from llm_users.clients.reply import LateRead, Reply
-from llm_users.record import NO_TPOT, known_finish
-from llm_users.request import Request
+from llm_users.datatypes.record import NO_TPOT, known_finish
+from llm_users.datatypes.request import Request
 from tests.support.clients import count_words, parse
 from tests.support.mock import DONE, chat, event, stream, usage
 

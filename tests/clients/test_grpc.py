@@ -8,8 +8,8 @@ import trustme
 
 from llm_users.clients import Client, check_server, is_refusal
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from tests.support.clients import REQUEST, client_for, count_words, send, until
 from tests.support.grpc_mock import OK, GrpcMock, error, goaway, reset, sentence, status, token
 from tests.support.mock import CLOSE, Mock, response

@@ -6,8 +6,8 @@ import pytest
 
 from llm_users.clients import Client, check_server, fetch
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from tests.support.clients import play, send
 from tests.support.mock import CLOSE, Mock, chat, event, response, stream, tgi
 

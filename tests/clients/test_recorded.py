@@ -7,11 +7,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from llm_users.api import find_api
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.http1 import Response
-from llm_users.record import known_finish
-from llm_users.request import Request
+from llm_users.datatypes.api import find_api
+from llm_users.datatypes.record import known_finish
+from llm_users.datatypes.request import Request
 from tests.support.clients import REQUEST, body_for, call_for, parse
 from tests.support.mock import DONE, event, response, stream
 

@@ -8,7 +8,7 @@ import pytest
 
 from llm_users.clients import Client, ServerInfo
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 from llm_users.workload import load_tokenizer
 from tests.support.clients import REQUEST, client_for, parse, play
 from tests.support.mock import (

@@ -15,7 +15,7 @@ from llm_users.clients.apis.triton.over_grpc import Responses
 from llm_users.clients.failures import Failure
 from llm_users.clients.reply import Reply
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 from llm_users.simulator.words import text
 from tests.support.clients import REQUEST, count_words, play
 from tests.support.grpc_mock import sentence as grpc_sentence

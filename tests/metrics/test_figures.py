@@ -1,7 +1,7 @@
 import pytest
 
+from llm_users.datatypes.run_info import Phase
 from llm_users.metrics import exit_status
-from llm_users.run_info import Phase
 from tests.support.records import START, cut_off, failure, record, run_of, summarise
 
 

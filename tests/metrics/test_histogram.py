@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llm_users.metrics.histogram import PERCENTILES, Histograms, Samples, stats_of
 from llm_users.metrics.significance import binomial_tail, fisher, student_t
-from llm_users.metrics.wording import number, percent
+from llm_users.text.wording import number, percent
 
 samples = st.lists(st.tuples(st.integers(0, 1), st.floats(0.01, 1e7)), max_size=60)
 

@@ -7,10 +7,10 @@ import random
 import msgspec
 import pytest
 
+from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit, InputError
 from llm_users.metrics import Tally
 from llm_users.metrics.search import Search, search_status
-from llm_users.run_info import Phase, WorkerInfo
 from tests.support.records import START, config_with, failure, record, run_of
 
 PREFILL, SERVICE = 0.1, 0.5

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from llm_users.datatypes.record import Record, pack_gaps
+from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
 from llm_users.metrics import Tally, exit_status
 from llm_users.metrics.collector import MOST_TURNS
 from llm_users.metrics.compare import Result, compare
 from llm_users.metrics.details import MOST_NAMES, OTHER
 from llm_users.metrics.setups import side_by_side
-from llm_users.record import Record, pack_gaps
-from llm_users.run_info import Phase, WorkerInfo
 from tests.support.records import START, failure, record, run_of, summarise, synthetic_run, warned
 
 

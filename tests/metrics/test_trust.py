@@ -1,9 +1,9 @@
 import pytest
 
+from llm_users.datatypes.record import pack_gaps
+from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
 from llm_users.metrics import exit_status
-from llm_users.record import pack_gaps
-from llm_users.run_info import Phase, WorkerInfo
 from tests.support.records import START, failure, record, summarise, warned
 
 BUSY = {"local": WorkerInfo(cpu_mean=0.11, cpu_max=0.2, cpu_wait=0.15)}

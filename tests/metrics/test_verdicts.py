@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from llm_users.datatypes.record import pack_gaps
+from llm_users.datatypes.run_info import Phase
 from llm_users.errors import Exit
 from llm_users.metrics import Tally, exit_status
-from llm_users.record import pack_gaps
-from llm_users.run_info import Phase
 from tests.support.records import START, cut_off, failure, flow, record, run_of, summarise, warned
 
 HEALTHY = [record(n / 10) for n in range(100)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llm_users.api import api_names
+from llm_users.datatypes.api import api_names
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.fields import FIELDS, in_form_words

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from llm_users.datatypes.record import Record
 from llm_users.errors import InputError
 from llm_users.plugin.master.first_replies import FirstReplies
 from llm_users.plugin.master.lifecycle import Ending, Lifecycle, State
 from llm_users.plugin.master.workers import WorkerState
 from llm_users.plugin.messages import Batch, Report
-from llm_users.record import Record
 
 OPEN = [state for state in State if state not in (State.IDLE, State.WRITING, State.ENDED)]
 CLOSING = [State.DRAINING, State.WRITING, State.ENDED]

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from llm_users.messages import Media
+from llm_users.datatypes.messages import Media
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 from llm_users.plugin.own_request import checked
 from llm_users.plugin.worker.texts import text_line
-from llm_users.record import Record
-from llm_users.request import Request
 
 
 def test_numpys_values_become_plain_ones():

@@ -11,8 +11,8 @@ import trustme
 
 from llm_users.clients import check_server
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from tests.support.clients import client_for, until
 from tests.support.needs import need
 

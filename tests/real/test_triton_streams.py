@@ -8,7 +8,7 @@ import pytest
 
 from llm_users.clients import Client, check_server
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 from tests.support.clients import count_words
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]

@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 
 from llm_users.cli import main
 from llm_users.metrics.search import Search
-from llm_users.metrics.wording import percent
 from llm_users.reports.console import print_summary
+from llm_users.text.wording import percent
 from tests.support.records import failure, record, run_of, synthetic_run
 
 HOSTILE = "=1+1 <b>x</b> [bold]a[/bold] [a](http://localhost) | `c` \x1b[2J :smile: \ufffe\n# 你好"

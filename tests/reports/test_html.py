@@ -5,10 +5,10 @@ import tempfile
 import pytest
 
 from llm_users.config import dump_config
+from llm_users.datatypes.run_info import WorkerInfo
 from llm_users.metrics.compare import Result
-from llm_users.metrics.wording import number
 from llm_users.reports.html import render, render_comparison, templates
-from llm_users.run_info import WorkerInfo
+from llm_users.text.wording import number
 from tests.support.pages import Page
 from tests.support.records import START, failure, record, run_of, synthetic_run
 from tests.support.reports import MARKUP, SLO, report_of, samples, searched, sweep, with_markup

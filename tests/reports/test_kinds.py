@@ -9,9 +9,9 @@ import pytest
 
 from llm_users.cli import main
 from llm_users.metrics.findings import Found
-from llm_users.metrics.wording import number, percent
 from llm_users.reports import folder as folder_module
 from llm_users.reports.records import read_records
+from llm_users.text.wording import number, percent
 from tests.support.pages import Page
 from tests.support.records import record, run_of
 from tests.support.reports import REPLICAS, agents, batching, embeddings, report_of, samples, sweep, write

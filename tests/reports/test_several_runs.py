@@ -9,8 +9,8 @@ import pytest
 
 from llm_users.cli import main
 from llm_users.metrics import exit_status
-from llm_users.metrics.wording import number
 from llm_users.reports.junit import runs_junit
+from llm_users.text.wording import number
 from tests.support.docs import SAMPLE_RESULTS
 from tests.support.pages import Page
 from tests.support.records import failure, record, run_of, synthetic_run

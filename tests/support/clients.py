@@ -5,13 +5,13 @@ import time
 
 import gevent
 
-from llm_users.api import find_api
 from llm_users.clients import Client, ServerInfo
 from llm_users.clients.recording import Recorder
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.http1 import Response
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.api import find_api
+from llm_users.datatypes.request import Request
 from tests.support.mock import Mock
 
 REQUEST = Request("one two three", 5)

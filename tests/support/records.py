@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 
 from llm_users.config import Config, load_config
+from llm_users.datatypes.record import Flow, Record, pack_gaps
+from llm_users.datatypes.run_info import Phase, RunInfo, WorkerInfo
 from llm_users.metrics import Tally
-from llm_users.record import Flow, Record, pack_gaps
 from llm_users.reports.folder import ResultsFolder
-from llm_users.run_info import Phase, RunInfo, WorkerInfo
 
 START = 1_700_000_000.0
 

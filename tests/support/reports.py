@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 
 from llm_users.config import dump_config
+from llm_users.datatypes.record import Flow, pack_gaps
+from llm_users.datatypes.run_info import Phase
 from llm_users.metrics.search import Search
-from llm_users.record import Flow, pack_gaps
 from llm_users.reports.folder import ResultsFolder
 from llm_users.reports.html import render
-from llm_users.run_info import Phase
 from tests.support.records import START, failure, record, run_of, synthetic_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>{{ 7 * 7 }}'

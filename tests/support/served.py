@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from llm_users.record import Record, pack_gaps
+from llm_users.datatypes.record import Record, pack_gaps
 from tests.support.records import START
 
 

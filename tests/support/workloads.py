@@ -7,9 +7,9 @@ from itertools import islice
 import msgspec
 
 from llm_users.config import Config
-from llm_users.conversation import Parallel
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.conversation import Parallel
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 from llm_users.workload import Job, Source, Tokenizer, Writer
 
 

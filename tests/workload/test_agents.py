@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_users import canary
-from llm_users.conversation import Wait
+from llm_users.datatypes.conversation import Wait
 from llm_users.errors import InputError
-from llm_users.workload import Job, Source, Tokenizer, Turn, Writer, load_tokenizer
+from llm_users.workload import Job, Source, Tokenizer, Turn, Writer, canary, load_tokenizer
 from llm_users.workload.blocks import BlockText, difference, pack
 from llm_users.workload.files import sessions
 from llm_users.workload.random_text import RandomText

@@ -8,9 +8,9 @@ from itertools import islice
 import pytest
 from PIL import Image
 
+from llm_users.datatypes.messages import media_parts
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.messages import media_parts
-from llm_users.request import Request
 from llm_users.workload import Source, Tokenizer, Writer, load_tokenizer
 from llm_users.workload.media import Images, Sounds
 from tests.support.tokenizers import CHATML, save, trained

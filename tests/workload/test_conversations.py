@@ -2,8 +2,8 @@ from itertools import islice
 
 import pytest
 
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 from llm_users.workload import Source, Tokenizer, Writer, load_tokenizer
 from tests.support.tokenizers import CHATML, KINDS, save, trained
 from tests.support.workloads import configure, converse, ids, play

@@ -1,1 +1,1 @@
-"""One module for each API. `llm_users.api` imports them all, so none may import gevent at its top."""
+"""One module for each API. `datatypes/api.py` imports them all, so none may import gevent at its top."""

@@ -21,8 +21,8 @@ from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
-from llm_users.messages import Message, arguments_of, text_of
-from llm_users.request import Request
+from llm_users.datatypes.messages import Message, arguments_of, text_of
+from llm_users.datatypes.request import Request
 
 FAST_PATH = FastPath(text=("text", "thinking", "partial_json"), reads=("type", "index", "usage", "error"))
 _MAX_TOKENS = 1024

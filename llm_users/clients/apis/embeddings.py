@@ -13,7 +13,7 @@ from llm_users.clients.failures import Failure
 from llm_users.clients.json_codec import NoStream, decoder, encode_json, error_or_unexpected, overlay
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.http1 import Call, Headers
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey

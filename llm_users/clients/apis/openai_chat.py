@@ -19,9 +19,9 @@ from llm_users.clients.media_parts import chat_part
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
-from llm_users.messages import text_of
-from llm_users.record import GAVE_UP
-from llm_users.request import Request
+from llm_users.datatypes.messages import text_of
+from llm_users.datatypes.record import GAVE_UP
+from llm_users.datatypes.request import Request
 
 FAST_PATH = FastPath(
     text=("content", "text", "reasoning", "reasoning_content", "refusal", "arguments"),

@@ -20,8 +20,8 @@ from llm_users.clients.media_parts import chat_part
 from llm_users.clients.reply import Kind, Reply
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
-from llm_users.messages import Message, text_of
-from llm_users.request import Request
+from llm_users.datatypes.messages import Message, text_of
+from llm_users.datatypes.request import Request
 
 FAST_PATH = FastPath(text=("delta",), reads=("type", "item_id", "output_index", "error"))
 _KINDS: dict[str, Kind] = {

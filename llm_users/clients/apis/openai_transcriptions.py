@@ -14,8 +14,8 @@ from llm_users.clients.json_codec import NoStream, decoder, encode_json, error_o
 from llm_users.clients.media_parts import audio_format
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.http1 import Call, Headers
-from llm_users.messages import media_parts
-from llm_users.request import Request
+from llm_users.datatypes.messages import media_parts
+from llm_users.datatypes.request import Request
 
 _BOUNDARY = secrets.token_hex(16)
 _HEADERS = {"Content-Type": f"multipart/form-data; boundary={_BOUNDARY}"}

@@ -15,7 +15,7 @@ from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey

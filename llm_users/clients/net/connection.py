@@ -15,8 +15,8 @@ from llm_users.clients.net.tls import Tls
 from llm_users.clients.net.writer import Writer
 from llm_users.clients.reply import LateRead, Reply
 from llm_users.clients.wire.fast_path import Match
+from llm_users.datatypes.record import TOUCHED_MS
 from llm_users.limits import MIB, REPLY_BYTES
-from llm_users.record import TOUCHED_MS
 
 _LATE = TOUCHED_MS / 1000
 _FAST_READS = 256

@@ -15,7 +15,7 @@ from llm_users.clients.wire.fast_path import Match
 from llm_users.clients.wire.grpc import Call, Channel
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 Fields = list[tuple[bytes, bytes]]
 

@@ -17,7 +17,7 @@ from llm_users.clients.wire.fast_path import Match
 from llm_users.clients.wire.http1 import Call, Response
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 _LINGER = 0.05
 _FRAMING = ("content-length", "transfer-encoding")

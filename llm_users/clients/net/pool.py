@@ -15,7 +15,7 @@ from llm_users.clients.net.dial import Dialer
 from llm_users.clients.net.poller import poller
 from llm_users.clients.net.waiting import wait_for
 from llm_users.clients.reply import Reply
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 _SPARE_CHECK = 0.05
 _SPARE_PATIENCE = 10.0

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from llm_users.config import Config
+from llm_users.datatypes.record import Record
 from llm_users.metrics.findings import cache_misses, held_back, picture, silence, slow_replica, ttft
 from llm_users.metrics.findings.finding import Finding
 from llm_users.metrics.findings.pauses import Pauses
 from llm_users.metrics.findings.prefill import Prefill
 from llm_users.metrics.findings.rows import RowSample, Servers, groups, windows
 from llm_users.metrics.histogram import Json
-from llm_users.record import Record
 
 MOST_FINDINGS = 4
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_users.metrics.histogram import Floats, Json
-from llm_users.metrics.wording import number
+from llm_users.text.wording import number
 
 
 class Finding(NamedTuple):

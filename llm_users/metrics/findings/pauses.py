@@ -8,7 +8,7 @@ from llm_users.metrics.findings.finding import Finding, quantile, share, time
 from llm_users.metrics.findings.overlap import PrefillWork, ends_with_first_token
 from llm_users.metrics.findings.rows import Rows, groups, open_weight, pick
 from llm_users.metrics.histogram import Floats, Json
-from llm_users.metrics.wording import plural
+from llm_users.text.wording import plural
 
 LEAST_STREAMS = 3
 SHARE_OF_STREAMS = 0.6

@@ -5,10 +5,10 @@ from heapq import nlargest
 
 import numpy as np
 
+from llm_users.datatypes.record import Record
 from llm_users.metrics.findings.pauses import Pause
 from llm_users.metrics.findings.rows import Servers
 from llm_users.metrics.histogram import Json
-from llm_users.record import Record
 
 MOST_STREAMS = 24
 MOST_TICKS = 200

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_users.config import Config
+from llm_users.datatypes.record import TOUCHED_MS, Record
 from llm_users.metrics.columns import fields_of, table_of
 from llm_users.metrics.findings.gaps import read_gaps
 from llm_users.metrics.histogram import Floats, Ints, Mask
-from llm_users.record import TOUCHED_MS, Record
 
 WINDOW_ROWS = 50_000
 WINDOW_GAPS = 500_000

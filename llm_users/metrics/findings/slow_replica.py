@@ -6,7 +6,7 @@ from llm_users.metrics.findings.finding import Finding, quantile, time
 from llm_users.metrics.findings.prefill import fit_line
 from llm_users.metrics.findings.rows import Rows, Servers
 from llm_users.metrics.histogram import Floats, Mask
-from llm_users.metrics.wording import LABELS
+from llm_users.text.wording import LABELS
 
 PERIODS = 6
 """It must be slower in all but one of this many parts of the run."""

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from llm_users.config import Config
+from llm_users.datatypes.run_info import Phase
 from llm_users.plugin.master.workers import Workers, WorkerState
 from llm_users.plugin.messages import Deal
 from llm_users.plugin.schedule import Schedule
-from llm_users.run_info import Phase
 from llm_users.workload import Job, arrival_times
 
 _AHEAD = 1.0

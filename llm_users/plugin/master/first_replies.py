@@ -1,9 +1,9 @@
 """What the first replies say of a server, where the checks before the run could not tell. No I/O."""
 
 from llm_users.clients import failures, is_refusal
+from llm_users.datatypes.record import Flow, Record
 from llm_users.errors import InputError
 from llm_users.plugin.messages import Batch
-from llm_users.record import Flow, Record
 
 _ENOUGH = 10
 _UNAVAILABLE = "http_503"

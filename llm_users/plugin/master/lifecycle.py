@@ -9,8 +9,8 @@ from typing import Literal
 
 import msgspec
 
+from llm_users.datatypes.run_info import Phase
 from llm_users.errors import InputError
-from llm_users.run_info import Phase
 
 
 class State(StrEnum):

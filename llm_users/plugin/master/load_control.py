@@ -9,6 +9,7 @@ import gevent
 from locust.env import Environment
 
 from llm_users.config import Stage
+from llm_users.datatypes.run_info import Phase
 from llm_users.errors import InputError
 from llm_users.metrics.search import Search
 from llm_users.plugin import locust_compat
@@ -16,7 +17,6 @@ from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.lifecycle import Ending, State
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.master.spawner import Ramp, Spawner
-from llm_users.run_info import Phase
 
 logger = logging.getLogger(__name__)
 

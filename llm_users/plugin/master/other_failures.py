@@ -9,7 +9,7 @@ from llm_users.plugin import locust_compat
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.scrubbing import scrubber_for
 from llm_users.plugin.worker.stats import REQUEST_TYPE
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 _KEPT = 10
 _QUERY = re.compile(r"\?[^\s'\"]+")

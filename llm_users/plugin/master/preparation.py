@@ -5,7 +5,6 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_users.checks import read_schemas
 from llm_users.clients import ServerInfo, check_server
 from llm_users.config import Config, Target
 from llm_users.config.secrets import credentials
@@ -14,6 +13,7 @@ from llm_users.plugin.master.lifecycle import Lifecycle, State
 from llm_users.plugin.messages import MAIN_TARGET, Setup
 from llm_users.plugin.system import off_loop
 from llm_users.workload import Source, Tokenizer, load_tokenizer
+from llm_users.workload.checks import read_schemas
 
 logger = logging.getLogger(__name__)
 

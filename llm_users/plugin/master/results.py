@@ -9,6 +9,8 @@ import msgspec
 from gevent.lock import Semaphore
 
 from llm_users import __version__
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics import Tally
 from llm_users.plugin.master.preparation import Prepared
 from llm_users.plugin.master.workers import Workers
@@ -16,11 +18,9 @@ from llm_users.plugin.messages import LOCAL, Batch
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.system import off_loop, return_memory, yield_to_loop
-from llm_users.prefixes import PrefixTree
-from llm_users.record import Flow, Record
 from llm_users.reports.folder import ResultsFolder
 from llm_users.reports.server_metrics import cached_share
-from llm_users.run_info import RunInfo
+from llm_users.workload.prefixes import PrefixTree
 
 _BATCH = 900
 """Records that wait for the tally while nobody asks for it, as a few cost nearly as much as many."""

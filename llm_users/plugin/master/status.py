@@ -2,9 +2,9 @@
 
 import math
 
-from llm_users.metrics.wording import load_of, load_of_window
 from llm_users.plugin.master.lifecycle import Lifecycle, State, Status
 from llm_users.plugin.master.run import Run
+from llm_users.text.wording import load_of, load_of_window
 
 
 def status_of(life: Lifecycle, run: Run | None) -> Status:

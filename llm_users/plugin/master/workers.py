@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from llm_users.datatypes.run_info import WorkerInfo
 from llm_users.plugin.budget import Budget, Lease
 from llm_users.plugin.messages import LOCAL, Ready, Report, ToWorker
-from llm_users.run_info import WorkerInfo
 
 _SILENCE = 1.0
 """A worker that has been silent for longer is dealt nothing, well before Locust finds it missing."""

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from llm_users.api import api_names
 from llm_users.config import Config, Target
 from llm_users.config.secrets import credentials
+from llm_users.datatypes.api import api_names
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings, UserClass
 from llm_users.plugin.ui import fields, load_choice

@@ -8,9 +8,9 @@ from typing import Any
 from llm_users.config import Config, Stage
 from llm_users.config.load import DEFAULT_DURATION
 from llm_users.errors import InputError
-from llm_users.metrics.wording import load_of, plural
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.fields import split_sweep, to_text
+from llm_users.text.wording import load_of, plural
 
 COMMON = ("user_count", "spawn_rate", "run_time")
 """Locust's own fields, which a shape may read."""

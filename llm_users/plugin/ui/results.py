@@ -13,9 +13,9 @@ from gevent import subprocess
 from gevent.lock import Semaphore
 
 from llm_users.errors import InputError
-from llm_users.metrics.wording import number
 from llm_users.reports import headline
 from llm_users.reports.files import DATA, REPORT
+from llm_users.text.wording import number
 
 _COMPARE_SECONDS = 120
 _ONE_AT_A_TIME = Semaphore()

@@ -4,10 +4,10 @@ import math
 import re
 from typing import NamedTuple
 
-from llm_users.metrics.wording import plural
 from llm_users.plugin.master.lifecycle import State, Status
 from llm_users.plugin.master.run import Run
 from llm_users.reports import html_live
+from llm_users.text.wording import plural
 
 STARTING = (State.CHECKING, State.WAITING_FOR_SERVER, State.WAITING_FOR_WORKERS)
 SENDING = (State.WARMING_UP, State.RUNNING)

@@ -11,13 +11,13 @@ from typing import Any
 import gevent
 from locust.env import Environment
 
-from llm_users.metrics.wording import LABELS, number
 from llm_users.plugin.master.lifecycle import State, Status
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.ui import state
 from llm_users.reports import html_live
 from llm_users.reports.console import print_summary
-from llm_users.text import printable
+from llm_users.text.safe import printable
+from llm_users.text.wording import LABELS, number
 
 _CLEAR_LINE = "\r\x1b[K"
 _REDRAW = 1.0

@@ -14,8 +14,8 @@ from locust.exception import (
     StopUser,
 )
 
-from llm_users import checks
-from llm_users.record import TESTER_ERRORS, Record
+from llm_users.datatypes.record import TESTER_ERRORS, Record
+from llm_users.workload import checks
 
 STEERING = (StopUser, StopTest, RescheduleTask, RescheduleTaskImmediately, InterruptTaskSet)
 """The exceptions with which a task tells Locust what to do next. They are no failures."""

@@ -7,7 +7,7 @@ import gevent
 
 from llm_users.errors import InputError
 from llm_users.plugin.messages import Users
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 _ERRORS_IN_A_ROW, _ERRORS_FOR = 10, 2.0
 """A user only raises if it has done so this often, and for this many seconds, without sending a request."""

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
-from llm_users.checks import Checker
 from llm_users.clients import Client
 from llm_users.config import Config
-from llm_users.conversation import Conversation
+from llm_users.datatypes.conversation import Conversation
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.plugin.messages import MAIN_TARGET, Setup
 from llm_users.plugin.scrubbing import scrubber_for
 from llm_users.plugin.system import yield_to_loop
-from llm_users.request import Request
 from llm_users.workload import Job, Tokenizer, Writer
+from llm_users.workload.checks import Checker
 
 _BEGUN_AHEAD = 15
 

@@ -13,10 +13,10 @@ import gevent
 from locust.env import Environment
 from locust.exception import CatchResponseError
 
-from llm_users.checks import CHECK_FAILED
+from llm_users.datatypes.record import Flow, Record
 from llm_users.plugin.worker.caught import STEERING
 from llm_users.plugin.worker.stats import log_flow
-from llm_users.record import Flow, Record
+from llm_users.workload.checks import CHECK_FAILED
 
 
 @dataclass(eq=False)

@@ -10,14 +10,14 @@ import msgspec
 from gevent.threadpool import ThreadPool
 from locust.env import Environment
 
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.request import Request
 from llm_users.plugin.messages import Batch
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.stats import log_tokens, publish
 from llm_users.plugin.worker.texts import text_line
-from llm_users.prefixes import fingerprint
-from llm_users.record import Flow, Record
-from llm_users.request import Request
+from llm_users.workload.prefixes import fingerprint
 
 _FULL = 120
 """Records that a report can take without holding the loop for more than a millisecond or two."""

@@ -11,15 +11,15 @@ from locust.exception import StopUser
 
 from llm_users.clients import failures
 from llm_users.clients.net.poller import poller
-from llm_users.conversation import Conversation, Parallel, Wait
+from llm_users.datatypes.conversation import Conversation, Parallel, Wait
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.request import Request
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import AHEAD, Arrival
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.greenlets import call_in_new_greenlet
 from llm_users.plugin.worker.outbox import Call
 from llm_users.plugin.worker.run import WorkerRun
-from llm_users.record import Flow, Record
-from llm_users.request import Request
 
 _ARRIVAL: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 """Set in the greenlet of an open-loop arrival."""

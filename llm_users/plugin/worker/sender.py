@@ -10,6 +10,9 @@ from gevent.event import Event
 from locust.exception import StopUser
 
 from llm_users.config import Load
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
+from llm_users.datatypes.run_info import Phase
 from llm_users.plugin.budget import Lease, Usage
 from llm_users.plugin.messages import MAIN_TARGET
 from llm_users.plugin.schedule import Schedule
@@ -17,9 +20,6 @@ from llm_users.plugin.system import yield_to_loop
 from llm_users.plugin.worker.greenlets import Greenlets
 from llm_users.plugin.worker.outbox import Call, Outbox
 from llm_users.plugin.worker.stats import token_listener
-from llm_users.record import Record
-from llm_users.request import Request
-from llm_users.run_info import Phase
 
 _LONGEST_STAGGER = 1.0
 """Locust starts users in bursts a second apart, and the stagger only smooths each burst."""

@@ -9,11 +9,11 @@ from locust import User
 
 from llm_users.clients import Client, check_server
 from llm_users.config import load_config
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.stats import log_tokens, publish, token_listener
-from llm_users.record import Flow, Record
-from llm_users.request import Request
 
 
 @cache

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from locust.env import Environment
 
+from llm_users.datatypes.record import Flow, Record, unpack_gaps
+from llm_users.datatypes.request import Request
 from llm_users.plugin import events, locust_compat
-from llm_users.record import Flow, Record, unpack_gaps
-from llm_users.request import Request
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 REQUEST_TYPE = "LLM"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from llm_users.messages import Media
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.messages import Media
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 
 _DATA_URL = re.compile(r"(data:[\w/+.-]{1,100};base64,)[\w+/=-]+")
 _ENCODED_UNDER = ("input_audio", "source")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llm_users.clients import Client
-from llm_users.record import Record
+from llm_users.datatypes.record import Record
 
 
 class TokenMeter:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from llm_users.datatypes.messages import Media, MediaKind
 from llm_users.limits import MIB
-from llm_users.messages import Media, MediaKind
 from llm_users.workload.files.data_file import BadRecord, shown
 
 MEDIA_BYTES = 32 * MIB

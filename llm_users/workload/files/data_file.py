@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from llm_users.decoding import TextFile
-from llm_users.text import one_line
+from llm_users.text.decoding import TextFile
+from llm_users.text.safe import one_line
 from llm_users.workload.job import Job
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llm_users.api import Api
 from llm_users.config import TraceWindow
-from llm_users.decoding import TextFile
+from llm_users.datatypes.api import Api
 from llm_users.errors import InputError
+from llm_users.text.decoding import TextFile
 from llm_users.workload.files.data_file import DataFile
 from llm_users.workload.files.json_records import JsonRecords
 from llm_users.workload.files.message_log import MessageLog

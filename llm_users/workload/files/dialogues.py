@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llm_users.api import Api
-from llm_users.messages import MediaKind, Message, media_kind, media_parts, message, text_of
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.messages import MediaKind, Message, media_kind, media_parts, message, text_of
 from llm_users.workload.files.attachments import media_part, source_of
 from llm_users.workload.files.data_file import BadRecord, Fields, Unusable, shown, take, to_fields, untaken
 from llm_users.workload.job import Turn, is_plain_prompt

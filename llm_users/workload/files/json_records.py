@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from llm_users.decoding import TextFile
 from llm_users.limits import MIB, PROMPT_BYTES
+from llm_users.text.decoding import TextFile
 from llm_users.workload.files.data_file import CHECKED_RECORDS, BadRecord, Entry, Unusable, shown
 
 _COMMENTS = r"(?:\s*+(?:#|//|```)[^\n]*+\n)*+\s*+"

@@ -5,8 +5,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_users.api import Api
-from llm_users.messages import Message
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.messages import Message
 from llm_users.workload.files.data_file import (
     CHECKED_RECORDS,
     BadRecord,

@@ -5,11 +5,11 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from llm_users.api import Api
+from llm_users.datatypes.api import Api
+from llm_users.datatypes.messages import MediaKind, media_parts, text_of
 from llm_users.errors import InputError
 from llm_users.limits import BATCH
-from llm_users.messages import MediaKind, media_parts, text_of
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 from llm_users.workload.files.data_file import (
     CHECKED_RECORDS,
     BadRecord,

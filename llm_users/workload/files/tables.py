@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
-from llm_users.decoding import TextFile
 from llm_users.limits import PROMPT_BYTES
+from llm_users.text.decoding import TextFile
 from llm_users.workload.files.data_file import BadRecord, Entry, Records, Unusable, field_name
 from llm_users.workload.files.json_records import JsonRecords
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_users.config import TraceWindow
+from llm_users.datatypes.request import DEFAULT_SCENARIO
 from llm_users.errors import InputError
-from llm_users.request import DEFAULT_SCENARIO
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 from llm_users.workload import blocks
 from llm_users.workload.files.data_file import (
     CHECKED_RECORDS,

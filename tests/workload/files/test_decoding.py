@@ -2,9 +2,9 @@ import gzip
 
 import pytest
 
-from llm_users import decoding
-from llm_users.decoding import TextFile
 from llm_users.errors import InputError
+from llm_users.text import decoding
+from llm_users.text.decoding import TextFile
 
 LINES = ["Où est “mon” café ?", "", "Größe: 5 €", "end"]
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]

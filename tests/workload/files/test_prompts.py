@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llm_users import decoding
 from llm_users.errors import InputError
+from llm_users.text import decoding
 from llm_users.workload import Turn
 from llm_users.workload.files import read_prompts, read_trace
 

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from llm_users.config import TraceWindow
+from llm_users.datatypes.record import Record
 from llm_users.errors import InputError
-from llm_users.record import Record
 from llm_users.workload import Job, Turn, blocks
 from llm_users.workload.files import read_trace
 

@@ -13,8 +13,8 @@ from llm_users.clients.apis.triton.model import Input, Model, ModelConfig, Polic
 from llm_users.clients.failures import Failure
 from llm_users.clients.json_codec import overlay
 from llm_users.clients.reply import Reply
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
 
 _EXTRAS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 _TRTLLM_MAX_TOKENS = 256

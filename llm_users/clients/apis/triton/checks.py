@@ -17,9 +17,9 @@ from llm_users.clients.net.address import Address, parse_address, target_address
 from llm_users.clients.reply import Reply
 from llm_users.clients.survey import Progress, get, key_refused, scrubber, wait_until_ready
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.request import Request
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
 
 if TYPE_CHECKING:
     from llm_users.clients.apis.triton.over_grpc import GrpcEndpoint

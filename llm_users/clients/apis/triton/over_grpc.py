@@ -16,8 +16,8 @@ from llm_users.clients.reply import Reply, Transport
 from llm_users.clients.survey import ask_once
 from llm_users.clients.wire.grpc import Call, Templates
 from llm_users.config import Target
+from llm_users.datatypes.request import Request
 from llm_users.limits import EVENT_BYTES, REPLY_BYTES
-from llm_users.request import Request
 
 _SERVICE = "/inference.GRPCInferenceService/"
 

@@ -24,7 +24,7 @@ from llm_users.clients.survey import Page, ask_once, get
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers, Parser, http_failure
 from llm_users.config import Target
-from llm_users.request import Request
+from llm_users.datatypes.request import Request
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ Its length need not be known. One request is a conversation of one turn.
 from collections.abc import Generator
 from typing import NamedTuple
 
-from llm_users.record import Record
-from llm_users.request import Request
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 
 
 class Wait(NamedTuple):

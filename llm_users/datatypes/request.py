@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from llm_users.messages import Message, message, text_of
+from llm_users.datatypes.messages import Message, message, text_of
 
 DEFAULT_SCENARIO = "default"
 

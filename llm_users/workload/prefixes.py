@@ -13,10 +13,10 @@ from zlib import crc32
 
 import msgspec
 
+from llm_users.datatypes.messages import Media
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 from llm_users.limits import MIB, PROMPT_BYTES
-from llm_users.messages import Media
-from llm_users.record import Record
-from llm_users.request import Request
 
 _STEP = 64
 _HASH = 4

@@ -10,9 +10,9 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Literal
 
+from llm_users.datatypes.messages import MediaKind, media_kind, media_parts
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
-from llm_users.messages import MediaKind, media_kind, media_parts
-from llm_users.request import Request
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from llm_users import Record, Request, prefixes
-from llm_users.messages import Media, message
-from llm_users.prefixes import PrefixTree, fingerprint
+from llm_users import Record, Request
+from llm_users.datatypes.messages import Media, message
+from llm_users.workload import prefixes
+from llm_users.workload.prefixes import PrefixTree, fingerprint
 
 
 def words(seed, count):

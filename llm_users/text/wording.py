@@ -1,6 +1,6 @@
 """How figures are named and written, the same in every report."""
 
-from llm_users.run_info import Phase
+from llm_users.datatypes.run_info import Phase
 
 LABELS = {
     "ttft_ms": "TTFT",

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_users import canary
 from llm_users.config import Checks, Config, Scenario, Workload
+from llm_users.datatypes.messages import text_of
+from llm_users.datatypes.record import Record
+from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.limits import CHECK_BYTES, MIB
-from llm_users.messages import text_of
-from llm_users.record import Record
-from llm_users.request import Request
-from llm_users.text import one_line
+from llm_users.text.safe import one_line
+from llm_users.workload import canary
 
 CHECK_FAILED = "check_failed"
 CROSSTALK = "crosstalk"

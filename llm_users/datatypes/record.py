@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_users.messages import arguments_of
-from llm_users.request import DEFAULT_SCENARIO
+from llm_users.datatypes.messages import arguments_of
+from llm_users.datatypes.request import DEFAULT_SCENARIO
 
 Status = Literal["ok", "failed", "cut_off", "dropped"]
 CountedBy = Literal["server", "tokenizer", "estimate", "events"]

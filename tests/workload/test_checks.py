@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from llm_users import Record, Request, canary
-from llm_users.checks import Checker, read_schemas
+from llm_users import Record, Request
 from llm_users.config import Config, load_config
 from llm_users.errors import InputError
+from llm_users.workload import canary
+from llm_users.workload.checks import Checker, read_schemas
 
 SCHEMA = {
     "type": "object",

@@ -1,0 +1,1 @@
+"""Text in and out: reading files as people save them, and writing what is safe and easy to read."""
