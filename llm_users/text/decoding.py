@@ -1,28 +1,32 @@
 """Text files as people save them: gzipped or not, in Unicode or a Windows code page, with any line ends."""
 
-import codecs
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-
-import chardetng_py
 
 from llm_users.errors import InputError
 from llm_users.limits import MIB, PROMPT_BYTES
 
 _CHUNK = 1 << 16
+_BLOCK_BYTES = 1 << 12
 _SAMPLE_BYTES = 1 << 16
 _SEARCHED_BYTES = 16 * MIB
 """How far a file is searched for a byte that is not ASCII, to guess its encoding by."""
-_ACCENT_IN_A_WORD = re.compile(rb"[a-z\xc0-\xff][^\0-\x7f\x85\x91-\x99]")
-"""With the letter before it. The bytes left out are punctuation."""
-_KINDS_OF_ACCENTS = 9
-_AS_WINDOWS_WRITES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "big5hkscs"}
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
+    *("iso8859-2", "koi8-r", "cp866", "euc-jp"),
+)
+"""The candidates: Unicode, the code pages of Windows, and a few others that are still in use."""
+_MIDDLE_OF_ASCII = re.compile(rb"(?<=[ -~\r\n]{8})(?:[ -~\r\n]{2})+(?=[ -~\r\n]{8})")
+"""The middle of a long run of ASCII. It is an even number of bytes, so UTF-16 stays aligned without it."""
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file; export it as JSONL or CSV",
@@ -118,17 +122,26 @@ class TextFile:
             raise InputError(f"{self.path} cannot be read ({cause}); check the path and its rights") from None
 
     def _guess_encoding(self, stream: io.BufferedIOBase) -> str:
-        sample = stream.read(_SAMPLE_BYTES)
+        head = stream.read(_BLOCK_BYTES)
         for start, kind in _NOT_TEXT.items():
-            if re.match(start, sample):
+            if re.match(start, head):
                 raise InputError(f"{self.path} is {kind}")
-        if (unicode := json.detect_encoding(sample)) != "utf-8":
-            return unicode
-        detector = chardetng_py.EncodingDetector()
-        while sample and not detector.feed(sample, last=False) and stream.tell() < _SEARCHED_BYTES:
-            sample = stream.read(_SAMPLE_BYTES)
-        detector.feed(more := stream.read(_SAMPLE_BYTES), last=len(more) < _SAMPLE_BYTES)
-        # Text with few kinds of accents is easily taken for another Latin page, which the domain rules out.
-        accents = set(_ACCENT_IN_A_WORD.findall(sample + more))
-        guess = detector.guess(tld=b"fr" if len(accents) < _KINDS_OF_ACCENTS else None, allow_utf8=True)
-        return codecs.lookup(_AS_WINDOWS_WRITES.get(guess, guess)).name
+        stream.seek(0)
+        if not (sample := _sample(stream)):
+            return "utf-8"
+        import chardet  # It takes 30 ms to import, and most files are plain ASCII.
+
+        guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+        # It names no encoding for text that starts like a binary format, such as "ID3 tags are".
+        return guess["encoding"] or "utf-8"
+
+
+def _sample(stream: io.BufferedIOBase) -> bytes:
+    """The first text that is not plain ASCII, if there is any.
+
+    ASCII says nothing of the encoding, and chardet guesses wrongly if most of its sample is ASCII.
+    """
+    for block in islice(iter(partial(stream.read, _BLOCK_BYTES), b""), _SEARCHED_BYTES // _BLOCK_BYTES):
+        if not block.isascii() or b"\0" in block:
+            return _MIDDLE_OF_ASCII.sub(b"", block + stream.read(_SAMPLE_BYTES))
+    return b""

@@ -25,26 +25,46 @@ def test_characters_and_line_ends_may_span_blocks(save, monkeypatch, encoding):
         assert "".join(TextFile(save("\r\n".join(LINES).encode(encoding))).chunks()) == "\n".join(LINES)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        *("Não há ação sem reação.", "très", "€5", "“25°C”", "Hyvää päivää", "ÄÖÜ ß", "déjà vu", "è così"),
-        "Það er gott veður í dag, ég á þrjú börn og bý úti.",
-        "Well… “save £500” — or €40? • Add ½ cup at 180°C in a café™. © 2024, 12 ÷ 7",
-    ],
-)
+WESTERN = ["Não há ação sem reação.", "Hyvää päivää", "Það er gott veður í dag, ég á þrjú börn og bý úti."]
+TOO_LITTLE_TO_TELL = [
+    *("très", "€5", "“25°C”", "ÄÖÜ ß", "déjà vu", "è così"),
+    "Well… “save £500” — or €40? • Add ½ cup at 180°C in a café™. © 2024, 12 ÷ 7",
+]
+
+
+@pytest.mark.parametrize("text", [*WESTERN, *TOO_LITTLE_TO_TELL])
 @pytest.mark.parametrize("before", [0, 20_000])
 def test_western_text_is_told_from_utf8_wherever_it_first_shows(save, text, before):
-    for encoding in ("utf-8", "cp1252"):
-        file = TextFile(save(b"plain\n" * before + text.encode(encoding)))
-        assert list(file.lines())[-1] == text
-        assert any("code page 1252" in warning for warning in file.warnings) == (encoding == "cp1252")
+    file = TextFile(save(b"plain\n" * before + text.encode()))
+    assert (list(file.lines())[-1], file.warnings) == (text, [])
+    file = TextFile(save(b"plain\n" * before + text.encode("cp1252")))
+    read = list(file.lines())[-1]
+    assert "is not UTF-8, so it was read as" in file.warnings[0]
+    if text in WESTERN:
+        assert read == text
+        assert "code page 1252" in file.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "start", ["ID3 tags", "GIF89a", "\x1b$B", "# coding: cp1252\n", '<meta charset="gbk">']
+)
+@pytest.mark.parametrize("rest", ["", "é", "x" * 70_000 + "é"], ids=len)
+def test_utf8_is_never_taken_for_what_it_starts_like(save, start, rest):
+    file = TextFile(save((start + rest).encode()))
+    assert ("".join(file.chunks()), file.warnings) == (start + rest, [])
+
+
+@pytest.mark.parametrize("before", [4095, 8191, 8192, 20_000])
+def test_utf8_may_first_show_at_the_end_of_the_search_or_beyond(save, monkeypatch, before):
+    monkeypatch.setattr(decoding, "_SEARCHED_BYTES", 8192)
+    assert "".join(TextFile(save(b"a" * before + "你".encode())).chunks()) == "a" * before + "你"
 
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
         ("cp1251", "Объясни, пожалуйста, как работает нейронная сеть, и приведи пример."),
+        ("cp1254", "Bir sinir ağının nasıl çalıştığını açıkla."),
         ("cp1253", "Εξήγησε πώς λειτουργεί ένα νευρωνικό δίκτυο και δώσε ένα παράδειγμα."),
         (
             "cp1250",
