@@ -29,23 +29,27 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def cached(name: str) -> Path | None:
-    """The snapshot in the cache, if it has a vocabulary. The library's look-up is slow to import."""
-    repository = Path(_settings().HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except OSError:
+    """The repository's folder in the hub's cache, if it has a vocabulary."""
+    paths = (_look_up(name, file) for file in (_MAIN, *_VOCABULARIES))
+    return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+
+
+def _look_up(name: str, file: str) -> object:
+    """A cached file's path, a marker if the hub is known to lack it, or None if it was never fetched."""
+    if not is_hub_name(name):
         return None
-    return folder if has_vocabulary(folder) else None
+    try:
+        return _library().try_to_load_from_cache(name, file)
+    except (OSError, ValueError):  # The cache cannot be read, or the library refuses the name.
+        return None
 
 
 def fetch(name: str, notes: list[str], warnings: list[str]) -> Path:
     """The folder that holds the repository's tokenizer. Raises InputError with the reason alone."""
     folder = cached(name)
     # Some tools fetch only the vocabulary, which leaves out the chat template.
-    if folder:
-        known_absent = folder.parents[1] / ".no_exist" / folder.name
-        if (folder / _SETTINGS).exists() or (known_absent / _SETTINGS).exists():
-            return folder
+    if folder and _look_up(name, _SETTINGS) is not None:
+        return folder
     token = hub_token()
     warnings += token.warnings if token else []
     try:
@@ -59,19 +63,21 @@ def fetch(name: str, notes: list[str], warnings: list[str]) -> Path:
     return folder
 
 
-def _settings() -> Any:
+def _library() -> Any:
+    """Imported late: it is slow, and it imports ssl, which Locust must patch first."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from huggingface_hub import constants
+    import huggingface_hub.constants
 
-    return constants
+    return huggingface_hub
 
 
 def _download(name: str, token: ApiKey | None) -> Path:
-    if _settings().HF_HUB_OFFLINE:
+    constants = _library().constants
+    if constants.HF_HUB_OFFLINE:
         raise InputError("it is not in the hub's cache, and offline mode (HF_HUB_OFFLINE) is on")
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    endpoint = (os.environ.get("HF_ENDPOINT") or _settings().ENDPOINT).rstrip("/")
+    endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
     page = re.sub(r"//[^/]*@", "//", f"{endpoint}/{name}")
 
     def attempt(call: Any, *args: Any, **options: Any) -> Any:

@@ -79,7 +79,7 @@ def test_a_cached_tokenizer_needs_no_network_and_no_heavy_import(mock_hub):
     mock_hub.clear()
     script = (
         "import sys; from llm_users.workload import load_tokenizer as load; t = load('org/open', None);"
-        "print(bool(t.template), {'transformers', 'requests', 'jinja2'} & {*sys.modules})"
+        "print(bool(t.template), {'transformers', 'jinja2'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"
     assert mock_hub == []
