@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -13,9 +13,17 @@ from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import UserData, WireObject
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey
+
+
+class ServerDetails(TypedDict, total=False):
+    """What only one API's transport needs to know of the server."""
+
+    config: WireObject
+    """Triton's config of the model."""
 
 
 class ServerInfo(msgspec.Struct, kw_only=True):
@@ -34,8 +42,7 @@ class ServerInfo(msgspec.Struct, kw_only=True):
     """By each replica's URL. `metrics_url` is the first."""
     notes: list[str] = []
     warnings: list[str] = []
-    details: dict[str, Any] = {}
-    """Whatever else the API's own transport needs, such as Triton's model config."""
+    details: ServerDetails = msgspec.field(default_factory=ServerDetails)
 
 
 class Destination(NamedTuple):
@@ -44,10 +51,10 @@ class Destination(NamedTuple):
     target: Target
     path: str
     model: str | None
-    params: dict[str, Any]
+    params: UserData
     headers: Mapping[str, str]
 
-    def params_of(self, request: Request) -> dict[str, Any]:
+    def params_of(self, request: Request) -> UserData:
         return self.params | request.params if request.params else self.params
 
 

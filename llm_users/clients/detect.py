@@ -1,7 +1,6 @@
 """Tells which APIs an HTTP server speaks, by the pages that it has."""
 
 from contextlib import suppress
-from typing import Any
 
 from llm_users.clients.apis._openai import OpenAiLike, api_path
 from llm_users.clients.failures import error_words
@@ -10,6 +9,7 @@ from llm_users.clients.preflight import fetch
 from llm_users.clients.survey import CHECK_TIMEOUT, json_object, key_refused
 from llm_users.config import Config, Target
 from llm_users.datatypes.api import Api, api_names, find_api
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 
 TRITON_APIS = ("triton-hf", "triton-vllm", "triton-trtllm")
@@ -21,7 +21,7 @@ def detect_apis(target: Target, timeout: float = CHECK_TIMEOUT) -> tuple[str, ..
     address = target_address(target)
     refusals: list[str] = []
 
-    def page(path: str) -> dict[str, Any]:
+    def page(path: str) -> WireObject:
         status, body = _get(target, path, timeout)
         if status == 401:
             refusals.append(error_words(body))

@@ -1,7 +1,7 @@
 """JSON for the APIs: request bodies that hold media without copying it, and replies as servers write them."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,11 +9,12 @@ import msgspec
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure, reported, unexpected
 from llm_users.datatypes.messages import Media
+from llm_users.datatypes.untyped import WireObject
 
 T = TypeVar("T")
 
 
-def overlay(fields: Mapping[str, Any], *layers: Mapping[str, Any]) -> dict[str, Any]:
+def overlay(fields: WireObject, *layers: WireObject) -> WireObject:
     """Later layers win, and None removes a field."""
     merged = dict(fields)
     for layer in layers:
@@ -89,7 +90,7 @@ def decoder(kind: type[T]) -> Callable[[bytes], T]:
     return decode
 
 
-decode_object = decoder(dict[str, Any])
+decode_object = decoder(WireObject)
 
 
 def is_blank_or_done(data: bytes) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from llm_users.clients.json_codec import Attachments
 from llm_users.datatypes.messages import media_kind, media_parts, text_of
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 
 def audio_format(mime: str) -> str:
@@ -23,7 +24,7 @@ def chat_part(part: Any, attachments: Attachments) -> Any:
     return {"type": "input_audio", "input_audio": audio}
 
 
-def image_url(part: dict[str, Any]) -> str:
+def image_url(part: WireObject) -> str:
     """The address of an image. For one of ours, that copies its data."""
     if media := part.get("media"):
         return f"data:{media.mime};base64,{media.base64.decode()}"
@@ -43,5 +44,5 @@ def text_with_images(request: Request) -> str:
     return "\n\n".join("\n".join(map(_as_markdown, parts)) for parts in texts)
 
 
-def _as_markdown(part: dict[str, Any]) -> str:
+def _as_markdown(part: WireObject) -> str:
     return f"![]({image_url(part)})" if media_kind(part) == "image" else text_of({"content": [part]})

@@ -22,6 +22,7 @@ from llm_users.clients.preflight import check_server
 from llm_users.clients.reply import Reply
 from llm_users.clients.survey import Progress, run_once, scrubber
 from llm_users.config import Target, load_config
+from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.errors import InputError
 from llm_users.text.safe import one_line
 
@@ -52,7 +53,7 @@ def query_llm(
     output_logits: bool = False,
     output_scores: bool = False,
     init_timeout: float = 60.0,
-) -> dict[str, Any]:
+) -> WireObject:
     """Send the prompts as one batch, as `query_llm` in NeMo's query_inframework_hf.py does.
 
     `["choices"][0]["text"]` of the result is an array of shape [prompts, 1]; `logits` and `scores`, when
@@ -75,7 +76,7 @@ def query_llm(
     return _in_the_loop(lambda: ask_nemo(target, batch, plain)[0])
 
 
-def query_target(fields: dict[str, Any]) -> Target:
+def query_target(fields: UserData) -> Target:
     """The target with these fields. As in NeMo's client, Triton over http:// with no port is on 8000."""
     fields = {"api": NEMO.api, "metrics_url": False} | fields
     target = load_config(None, {f"target.{name}": value for name, value in fields.items()}).target
@@ -86,8 +87,8 @@ def query_target(fields: dict[str, Any]) -> Target:
 
 
 def ask_nemo(
-    target: Target, prompts: list[str], fields: dict[str, Any], progress: Progress = lambda _: None
-) -> tuple[dict[str, Any], float]:
+    target: Target, prompts: list[str], fields: UserData, progress: Progress = lambda _: None
+) -> tuple[WireObject, float]:
     """NeMo's dict, and the milliseconds from the request to the end of its reply."""
     wait_for_start(target, progress)
     model = NEMO.model_of(check_server(target, progress))

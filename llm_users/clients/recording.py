@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from itertools import pairwise
-from typing import Any
 
 from llm_users.clients import failures, tpot
 from llm_users.clients.lateness import lateness, looks_buffered
-from llm_users.clients.reply import Reply
+from llm_users.clients.reply import Reply, ToolCall
 from llm_users.config.literals import Literals
 from llm_users.config.scrub import Scrubber
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.messages import media_parts
 from llm_users.datatypes.record import TOUCHED_MS, CountedBy, Record, Status, pack_gaps
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 from llm_users.text.safe import one_line
 
 _MESSAGE_CHARS = 400
@@ -228,17 +228,18 @@ def _add_uncounted_reasoning(reply: Reply, counted: int) -> None:
         reply.output_tokens = counted + thoughts
 
 
-def _tool_calls(reply: Reply, request_id: str) -> list[dict[str, Any]]:
-    pieces: dict[int, tuple[dict[str, Any], list[str]]] = {}
+def _tool_calls(reply: Reply, request_id: str) -> list[WireObject]:
+    """The first choice's calls, in OpenAI's chat form."""
+    pieces: dict[int, tuple[ToolCall, list[str]]] = {}
     for run in reply.runs:
         if run.call is not None and run.choice == 0:
             pieces.setdefault(id(run.call), (run.call, []))[1].extend(run.pieces)
     return [
         {
-            **{key: value for key, value in call.items() if key != "name"},
-            "id": call.get("id") or f"call_{request_id[-8:]}_{number}",
+            "id": call.id or f"call_{request_id[-8:]}_{number}",
+            **({"extra_content": call.extra_content} if call.extra_content else {}),
             "type": "function",
-            "function": {"name": _valid(call.get("name") or ""), "arguments": _valid("".join(arguments))},
+            "function": {"name": _valid(call.name or ""), "arguments": _valid("".join(arguments))},
         }
         for number, (call, arguments) in enumerate(pieces.values())
     ]

@@ -41,6 +41,15 @@ class LateRead(NamedTuple):
     segments: int | None = None
 
 
+class ToolCall(msgspec.Struct, gc=False):
+    """A tool call that is arriving. Its arguments are in the runs that refer to it."""
+
+    id: str | None = None
+    name: str | None = None
+    extra_content: Any = None
+    """Gemini's own data, which it wants back in the history."""
+
+
 class Run(msgspec.Struct, gc=False):
     """Events in a row that are of one kind and choice."""
 
@@ -48,7 +57,7 @@ class Run(msgspec.Struct, gc=False):
     """The place of its first event in `Reply.times`."""
     kind: Kind
     choice: int
-    call: dict[str, Any] | None
+    call: ToolCall | None
     """The tool call whose arguments these are."""
     pieces: list[str]
     """The first is one event's text. A later one may hold that of several."""
@@ -122,7 +131,7 @@ class Reply(msgspec.Struct, eq=False):
             self.lag = self.now - self.start
 
     def add(
-        self, kind: Kind, text: str, choice: int = 0, call: dict[str, Any] | None = None, again: bool = False
+        self, kind: Kind, text: str, choice: int = 0, call: ToolCall | None = None, again: bool = False
     ) -> None:
         """Generated text has arrived. `again` says that it is more of the event that was added last."""
         if self.streamed and not again:
@@ -138,8 +147,8 @@ class Reply(msgspec.Struct, eq=False):
     def token(self, text: str) -> None:
         self.add("answer", text)
 
-    def tool_call(self, call: dict[str, Any], arguments: str, choice: int = 0, again: bool = False) -> None:
-        """A piece of the arguments of `call`, which has its `id` and `name`. The first may be empty."""
+    def tool_call(self, call: ToolCall, arguments: str, choice: int = 0, again: bool = False) -> None:
+        """A piece of the arguments of `call`. The first may be empty."""
         run = self.runs[-1] if self.runs else None
         is_together = bool(self.times) and self.now - self.times[-1] < 0.001
         if run and run.call is call and run.pieces == [""] and is_together:

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import gevent
 
@@ -18,6 +17,7 @@ from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 from llm_users.text.safe import one_line
 
@@ -125,7 +125,7 @@ class Survey:
         self._waking = (502, 503) if self._address.host.endswith(".huggingface.cloud") else (503,)
         self._reached = self._timed_out = False
 
-    def first_page(self, path: str, key: str, health: str) -> dict[str, Any]:
+    def first_page(self, path: str, key: str, health: str) -> WireObject:
         """The JSON object that says what the server serves, or an empty one. A 503 is waited out.
 
         `health` is asked only if the page has no `key`, as some servers generate text to answer it.
@@ -139,7 +139,7 @@ class Survey:
             self.ready = self._get(health, waits=True)[0] == 200
         return found
 
-    def json(self, path: str) -> dict[str, Any]:
+    def json(self, path: str) -> WireObject:
         """The page's JSON object, or an empty one."""
         return json_object(*self._get(path))
 
@@ -181,7 +181,7 @@ class Survey:
         return status, body
 
 
-def json_object(status: int, body: bytes) -> dict[str, Any]:
+def json_object(status: int, body: bytes) -> WireObject:
     try:
         found = json.loads(body) if status == 200 else None
     except (ValueError, RecursionError):

@@ -6,12 +6,14 @@ answered by a message with the role `tool`. Each API turns these into what it se
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
 import msgspec
 
-Message = dict[str, Any]
+from llm_users.datatypes.untyped import WireObject
+
+Message = WireObject
 MediaKind = Literal["image", "audio"]
 
 _check_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -26,16 +28,11 @@ class Media(msgspec.Struct, frozen=True, gc=False):
     seconds: float | None = None
 
 
-class MediaPart(TypedDict):
-    type: Literal["media"]
-    media: Media
-
-
 def message(role: str, content: str | list[Any]) -> Message:
     return {"role": role, "content": content}
 
 
-def text_of(said: Mapping[str, Any]) -> str:
+def text_of(said: Message) -> str:
     """The text of a message's content, without its media and tool calls."""
     content = said.get("content")
     if isinstance(content, list):
@@ -43,7 +40,7 @@ def text_of(said: Mapping[str, Any]) -> str:
     return "" if content is None else str(content)
 
 
-def arguments_of(call: Mapping[str, Any]) -> str:
+def arguments_of(call: WireObject) -> str:
     """A tool call's arguments as a JSON object. Servers refuse a history with others, such as cut ones."""
     arguments = call.get("function", {}).get("arguments") or "{}"
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -62,7 +59,7 @@ def media_kind(part: Any) -> str | None:
     return next((known for known in ("image", "audio", "video") if known in kind), None)
 
 
-def media_parts(messages: Iterable[Message]) -> Iterator[dict[str, Any]]:
+def media_parts(messages: Iterable[Message]) -> Iterator[WireObject]:
     for said in messages:
         if isinstance(content := said.get("content"), list):
             yield from filter(media_kind, content)

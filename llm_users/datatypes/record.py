@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_users.datatypes.messages import arguments_of
+from llm_users.datatypes.messages import Message, arguments_of
 from llm_users.datatypes.request import DEFAULT_SCENARIO
+from llm_users.datatypes.untyped import WireObject
 
 Status = Literal["ok", "failed", "cut_off", "dropped"]
 CountedBy = Literal["server", "tokenizer", "estimate", "events"]
@@ -146,7 +147,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     text: str = ""
     """The reply, without reasoning. Like the fields after it, it is not stored."""
     reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = []
+    tool_calls: list[WireObject] = []
     """In OpenAI's chat form, whatever the API."""
     body: bytes = b""
     """The JSON that `vectors` and `scores` are read from."""
@@ -155,7 +156,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
         """A copy to send or store."""
         return msgspec.structs.replace(self, text="", reasoning="", tool_calls=[], body=b"")
 
-    def as_message(self) -> dict[str, Any]:
+    def as_message(self) -> Message:
         """The reply as the assistant's turn in a history. It is never empty, which servers refuse."""
         if self.tool_calls:
             calls = [

@@ -1,10 +1,9 @@
 """What goes into a client, whatever the API."""
 
-from typing import Any
-
 import msgspec
 
 from llm_users.datatypes.messages import Message, message, text_of
+from llm_users.datatypes.untyped import UserData, WireObject
 
 DEFAULT_SCENARIO = "default"
 
@@ -14,13 +13,13 @@ class Request(msgspec.Struct):
 
     prompt: str = ""
     max_tokens: int | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: list[Message] | None = None
     """Chat messages. A raw-prompt API gets `prompt` if there is one, else their joined text."""
     scenario: str = DEFAULT_SCENARIO
     """Names the request's rows in Locust's stats, and its figures in the summary."""
     model: str | None = None
     """A model or LoRA adapter other than the target's."""
-    params: dict[str, Any] = {}
+    params: UserData = {}
     """Laid over `target.params`; None removes a field."""
     input_tokens: int | None = None
     """The prompt's length where it is known, which saves counting it."""
@@ -29,7 +28,7 @@ class Request(msgspec.Struct):
     """Seconds after which the client hangs up."""
     probe: bool = False
     """A one-token request that stands in for TTFT on a server that does not stream."""
-    tools: list[dict[str, Any]] | None = None
+    tools: list[WireObject] | None = None
     """Tool definitions in OpenAI's chat form, whatever the API."""
     headers: dict[str, str] | None = None
     """Laid over `target.headers`."""

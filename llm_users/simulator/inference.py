@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import words
 from llm_users.simulator.cache import Blocks
 from llm_users.simulator.net.channel import Channel, Refusal
@@ -23,7 +24,7 @@ class Inference(ABC):
 
         # Filled in by `read`.
         self.model = options.model
-        self.params: dict[str, Any] = {}
+        self.params: WireObject = {}
         self.prompt = ""
         self.messages: Any = None
         self.prompts = 1

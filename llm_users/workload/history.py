@@ -5,12 +5,13 @@ from typing import Any
 
 from llm_users.datatypes.messages import Media, message, text_of
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 from llm_users.workload.counting import NOTHING, Counted, TokenCounter
 from llm_users.workload.job import CountedMessage, is_plain_prompt
 from llm_users.workload.layout import MEDIA_MARK, SEPARATOR, Layout
 
 
-def user_message(counted: Counted, media: Sequence[dict[str, Any]] = ()) -> CountedMessage:
+def user_message(counted: Counted, media: Sequence[WireObject] = ()) -> CountedMessage:
     text, tokens = counted
     if not media:
         return message("user", text), tokens
@@ -77,7 +78,7 @@ class History:
         self._sent_messages = len(messages)
 
 
-def _with_media(parts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_media(parts: Sequence[WireObject]) -> list[WireObject]:
     """On its way to a worker, a Media inside a part became a dict."""
     return [
         part | {"media": Media(**part["media"])} if isinstance(part.get("media"), dict) else part

@@ -1,12 +1,12 @@
 """What the master deals to a worker: all that is drawn or read, and none of the random text or media."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
 from llm_users.datatypes.messages import Message, message, text_of
 from llm_users.datatypes.request import DEFAULT_SCENARIO
+from llm_users.datatypes.untyped import WireObject
 
 CountedMessage = tuple[Message, int]
 """A message and the length of its text."""
@@ -26,7 +26,7 @@ class Turn(msgspec.Struct, omit_defaults=True):
     """The recorded answer, until it has been counted."""
     batch: tuple[tuple[str | None, int], ...] = ()
     """The texts to embed, or to rank for the query in `text`, with their lengths. None is random text."""
-    media: tuple[dict[str, Any], ...] = ()
+    media: tuple[WireObject, ...] = ()
     """Parts from a file, for the new message."""
     images: tuple[tuple[int, int], ...] = ()
     """The width and height of each image to make."""

@@ -1,9 +1,8 @@
 """How messages are put to an API, and what that adds to their length."""
 
-from typing import Any
-
 from llm_users.config import Target, Workload
 from llm_users.datatypes.messages import Message, media_kind, media_parts, message, text_of
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 from llm_users.workload.template import Messages
 from llm_users.workload.tokenizer import Tokenizer
@@ -41,12 +40,12 @@ class Layout:
                 parts += [text] if continues or not parts else [SEPARATOR, text]
         return "".join(parts)
 
-    def text_and_media(self, messages: list[Message]) -> tuple[str, list[dict[str, Any]]]:
+    def text_and_media(self, messages: list[Message]) -> tuple[str, list[WireObject]]:
         """`text`, with a mark for each part that is not text, and those parts."""
         media = list(media_parts(messages))
         return self.text([_marked(said) for said in messages] if media else messages), media
 
-    def one_message(self, text: str, media: list[dict[str, Any]]) -> Message:
+    def one_message(self, text: str, media: list[WireObject]) -> Message:
         """What `text_and_media` gave, as the only message of a request."""
         pieces, parts = iter(text.split(MEDIA_MARK, len(media))), []
         for part in (*media, None):

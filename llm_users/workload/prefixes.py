@@ -8,12 +8,11 @@ prompt of any size has a few hundred at most.
 from array import array
 from bisect import bisect_right
 from collections import OrderedDict
-from typing import Any
 from zlib import crc32
 
 import msgspec
 
-from llm_users.datatypes.messages import Media
+from llm_users.datatypes.messages import Media, Message
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import Request
 from llm_users.limits import MIB, PROMPT_BYTES
@@ -64,7 +63,7 @@ def fingerprint(request: Request, record: Record) -> Fingerprint | None:
     return Fingerprint(checksums.tobytes(), len(sent), 0 if has_media else max(lead, 0))
 
 
-def _add_message(parts: list[str], message: dict[str, Any]) -> bool:
+def _add_message(parts: list[str], message: Message) -> bool:
     """True if it has media. A first message of the user's is the same as a plain prompt."""
     role, content, has_media = message.get("role"), message.get("content"), False
     if parts or role != "user":

@@ -1,7 +1,7 @@
 """Chat templates, read and rendered as transformers does it, without importing transformers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from llm_users.datatypes.messages import Message
 from llm_users.errors import InputError
 from llm_users.text.safe import one_line
 
 if TYPE_CHECKING:
     import jinja2
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Message]
 
 
 class ChatTemplate(msgspec.Struct, frozen=True):

@@ -2,12 +2,13 @@
 
 import json
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from llm_users.config import Scenario
 from llm_users.datatypes.messages import message
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.workload import canary
 from llm_users.workload.blocks import BlockText
 from llm_users.workload.counting import Counted, TokenCounter
@@ -31,7 +32,7 @@ class Setup(NamedTuple):
 
     scenario: Scenario
     layout: Layout
-    params: dict[str, Any]
+    params: UserData
     system: CountedMessage | None
     prefix_series: str
     salt: int
@@ -71,7 +72,7 @@ class Setup(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _tools(encoded: str) -> list[dict[str, Any]]:
+def _tools(encoded: str) -> list[WireObject]:
     return list(json.loads(encoded))
 
 
@@ -133,12 +134,12 @@ class TurnWriter:
             history.add_system(self._setup.system)
         return True
 
-    def _add_reply(self, reply: Record) -> list[dict[str, Any]]:
+    def _add_reply(self, reply: Record) -> list[WireObject]:
         """Add the server's reply, and give its tool calls."""
         counter, asked = self._setup.counter, self._job.turns[self._number - 1].output_tokens
         room = None if self._spare is None else self._spare + asked
         said = reply.as_message()
-        calls: list[dict[str, Any]] = said.get("tool_calls", [])
+        calls: list[WireObject] = said.get("tool_calls", [])
         for place, call in enumerate(calls):
             call["id"] = call.get("id") or f"call{self._number:03}{place:02}"
         tokens = counter.count(all_text(said))
@@ -149,7 +150,7 @@ class TurnWriter:
         self._spare = None if room is None else room - tokens
         return calls
 
-    def _add_results(self, calls: list[dict[str, Any]], turn: Turn) -> bool:
+    def _add_results(self, calls: list[WireObject], turn: Turn) -> bool:
         """Answer each call. Only one result was planned for, so under a limit they may have to be shorter."""
         planned = turn.input_tokens if turn.text is None else 0
         tokens = planned or _RESULT_TOKENS
@@ -192,7 +193,7 @@ class TurnWriter:
         prefix, which = self._setup.scenario.prefix, self._job.prefix
         return [(self._setup.prefix_series, which, prefix.tokens)] if prefix and which is not None else []
 
-    def _media(self, turn: Turn) -> list[dict[str, Any]]:
+    def _media(self, turn: Turn) -> list[WireObject]:
         setup, media = self._setup, []
         if setup.images:
             media += [

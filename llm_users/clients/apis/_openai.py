@@ -10,6 +10,7 @@ from llm_users.clients.net.address import target_address
 from llm_users.clients.reply import Reply
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
+from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey
@@ -53,7 +54,7 @@ class OpenAiLike(Adapter):
         return server
 
 
-def _choose_model(target: Target, models: dict[str, dict[str, Any]]) -> ServerInfo:
+def _choose_model(target: Target, models: dict[str, WireObject]) -> ServerInfo:
     server = ServerInfo(model=target.model or next(iter(models), None))
     name = server.model or ""
     # Ollama adds a tag, Gemini a folder, and Hugging Face's router takes a provider after a colon.

@@ -16,13 +16,14 @@ from llm_users.clients.json_codec import (
     stated_error,
 )
 from llm_users.clients.media_parts import image_url
-from llm_users.clients.reply import Reply
+from llm_users.clients.reply import Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.messages import Message, arguments_of, text_of
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 FAST_PATH = FastPath(text=("text", "thinking", "partial_json"), reads=("type", "index", "usage", "error"))
 _MAX_TOKENS = 1024
@@ -63,7 +64,7 @@ class Messages(OpenAiLike):
         return Call(to.path, encoded, Parser(reply), body.get("model"), to.headers, fast_path=FAST_PATH)
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def _tool(tool: WireObject) -> WireObject:
     if not (function := tool.get("function")):
         return tool
     schema = function.get("parameters") or {"type": "object", "properties": {}}
@@ -108,7 +109,7 @@ def _turns(messages: list[Message], attachments: Attachments) -> tuple[str | lis
     return "\n\n".join(map(text_of, system)), turns
 
 
-def _tool_use(call: dict[str, Any]) -> dict[str, Any]:
+def _tool_use(call: WireObject) -> WireObject:
     name, arguments = call.get("function", {}).get("name"), arguments_of(call).encode(errors="replace")
     return {"type": "tool_use", "id": call.get("id"), "name": name, "input": msgspec.Raw(arguments)}
 
@@ -176,7 +177,7 @@ class Parser:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._calls: dict[int | None, dict[str, Any]] = {}
+        self._calls: dict[int | None, ToolCall] = {}
         self._input: dict[str, int] = {}
         """The counts that add up to the input, by their names in `_Usage`."""
 
@@ -219,7 +220,7 @@ class Parser:
 
     def _block(self, block: _Block, index: int | None) -> None:
         if block.type == "tool_use":
-            call = self._calls[index] = {"id": block.id, "name": block.name}
+            call = self._calls[index] = ToolCall(block.id, block.name)
             self._reply.tool_call(call, encode_json(block.input).decode() if block.input else "")
         elif block.text or block.thinking:
             self._delta(block, index)

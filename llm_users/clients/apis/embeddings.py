@@ -14,6 +14,7 @@ from llm_users.clients.json_codec import NoStream, decoder, encode_json, error_o
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey
@@ -61,7 +62,7 @@ class TeiRerank(Adapter):
         return _call(to, request, reply, {"query": request.prompt, "texts": request.texts})
 
 
-def _call(to: Destination, request: Request, reply: Reply, ours: dict[str, Any]) -> Call:
+def _call(to: Destination, request: Request, reply: Reply, ours: WireObject) -> Call:
     body, texts = overlay(ours, to.params_of(request)), len(request.texts or ())
     parser = Parser(reply, texts, positive(body.get("top_n")) or texts, ranks="query" in ours)
     return Call(to.path, encode_json(body), parser, body.get("model"))

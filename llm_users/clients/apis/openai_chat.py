@@ -16,12 +16,13 @@ from llm_users.clients.json_codec import (
     stated_error,
 )
 from llm_users.clients.media_parts import chat_part
-from llm_users.clients.reply import Reply
+from llm_users.clients.reply import Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.datatypes.messages import text_of
 from llm_users.datatypes.record import GAVE_UP
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 FAST_PATH = FastPath(
     text=("content", "text", "reasoning", "reasoning_content", "refusal", "arguments"),
@@ -60,7 +61,7 @@ class Completions(OpenAiLike):
         return Call(to.path, encode_json(body), parser, body.get("model"), fast_path=FAST_PATH)
 
 
-def _body(to: Destination, request: Request, reply: Reply, ours: dict[str, Any]) -> dict[str, Any]:
+def _body(to: Destination, request: Request, reply: Reply, ours: WireObject) -> WireObject:
     """Also tells the reply how much was asked for."""
     params, target = to.params_of(request), to.target
     shared = {
@@ -82,8 +83,8 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning_content: str | None = None
     reasoning_details: list[Any] | None = None
     refusal: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    function_call: dict[str, Any] | None = None
+    tool_calls: list[WireObject] | None = None
+    function_call: WireObject | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -91,7 +92,7 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
     text: str | None = None
-    finish_reason: str | dict[str, Any] | None = None
+    finish_reason: str | WireObject | None = None
     native_finish_reason: Any = None  # OpenRouter
     error: Any = None  # OpenRouter
     usage: Usage | None = None  # Moonshot
@@ -123,7 +124,7 @@ class Parser:
 
     def __init__(self, reply: Reply, echo: str = "") -> None:
         self._reply, self._echo = reply, echo
-        self._calls: dict[tuple[int, Any], dict[str, Any]] = {}
+        self._calls: dict[tuple[int, Any], ToolCall] = {}
         """By choice and index. The index None has a choice's latest."""
 
     def event(self, data: bytes, name: bytes) -> bool:
@@ -212,21 +213,21 @@ class Parser:
             pieces += self._tool_call(part, choice, again=bool(pieces))
         return pieces == 1
 
-    def _tool_call(self, part: dict[str, Any], choice: int, again: bool) -> int:
+    def _tool_call(self, part: WireObject, choice: int, again: bool) -> int:
         """How many things it held: 1 for a piece of the arguments alone."""
         function = part["function"] if isinstance(part.get("function"), dict) else {}
         name, arguments, its_id = function.get("name"), function.get("arguments"), part.get("id")
         key = (choice, part["index"] if isinstance(part.get("index"), int) else None)
         call = self._calls.get(key)
-        # Gemini gives no index, or 0 to every call, and wants its `extra_content` back in the history.
-        if call is None or (name and its_id and call.get("id") not in (None, its_id)):
-            call = self._calls[key] = self._calls[choice, None] = {"name": ""}
-        if its_id and "id" not in call:
-            call["id"] = str(its_id)
+        # Gemini gives no index, or 0 to every call, so a new id starts a new call too.
+        if call is None or (name and its_id and call.id not in (None, its_id)):
+            call = self._calls[key] = self._calls[choice, None] = ToolCall()
+        if its_id and call.id is None:
+            call.id = str(its_id)
         if part.get("extra_content"):
-            call["extra_content"] = part["extra_content"]
-        if name and name != call["name"]:
-            call["name"] += str(name)
+            call.extra_content = part["extra_content"]
+        if name and name != call.name:
+            call.name = f"{call.name or ''}{name}"
         if not (name or arguments):
             return 0
         is_text = isinstance(arguments, str | None)

@@ -17,11 +17,12 @@ from llm_users.clients.json_codec import (
     stated_error,
 )
 from llm_users.clients.media_parts import chat_part
-from llm_users.clients.reply import Kind, Reply
+from llm_users.clients.reply import Kind, Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.datatypes.messages import Message, text_of
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 FAST_PATH = FastPath(text=("delta",), reads=("type", "item_id", "output_index", "error"))
 _KINDS: dict[str, Kind] = {
@@ -60,12 +61,12 @@ class Responses(OpenAiLike):
         return Call(to.path, attachments.encode(body), Parser(reply), body.get("model"), fast_path=FAST_PATH)
 
 
-def _flat(tool: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+def _flat(tool: WireObject, **defaults: Any) -> WireObject:
     """Chat's form has the function one level down, and is not strict unless it says so."""
     return {"type": "function", **defaults, **tool["function"]} if "function" in tool else tool
 
 
-def _items(said: Message, attachments: Attachments) -> Iterator[dict[str, Any]]:
+def _items(said: Message, attachments: Attachments) -> Iterator[WireObject]:
     role, content = said.get("role"), said.get("content")
     if role is None:
         yield said  # An item of this API's own, from the user's code.
@@ -110,7 +111,7 @@ class _Response(msgspec.Struct, gc=False):
     status: str | None = None
     output: list[_Item] | None = None
     usage: Usage | None = None
-    incomplete_details: dict[str, Any] | None = None
+    incomplete_details: WireObject | None = None
     error: Any = None
 
 
@@ -131,7 +132,7 @@ class Parser:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._calls: dict[str | None, dict[str, Any]] = {}
+        self._calls: dict[str | None, ToolCall] = {}
         """By the item's id. None has the latest."""
         self._with_arguments: set[int] = set()
 
@@ -171,7 +172,7 @@ class Parser:
         if kind != "tool_call":
             self._reply.add(kind, event.delta)
             return True
-        call = self._calls.get(event.item_id) or self._calls.setdefault(None, {"name": ""})
+        call = self._calls.get(event.item_id) or self._calls.setdefault(None, ToolCall())
         self._with_arguments.add(id(call))
         self._reply.tool_call(call, event.delta)
         return True
@@ -182,8 +183,8 @@ class Parser:
         call = self._calls.get(key) or (self._calls.get(None) if is_done and self._reply.streamed else None)
         is_new = call is None
         if call is None:
-            call = self._calls[key] = self._calls[None] = {}
-        call.update(id=item.call_id or item.id, name=item.name or call.get("name"))
+            call = self._calls[key] = self._calls[None] = ToolCall()
+        call.id, call.name = item.call_id or item.id, item.name or call.name
         is_missing = is_done and id(call) not in self._with_arguments and isinstance(item.arguments, str)
         if is_new or (is_missing and item.arguments):
             self._reply.tool_call(call, item.arguments if is_missing else "")

@@ -16,6 +16,7 @@ from llm_users.clients.wire.http1 import Call, Headers
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
     from llm_users.clients.survey import Survey
@@ -83,7 +84,7 @@ class Tgi(Adapter):
             "adapter_id": None if request.model == to.model else request.model,
         }
         inputs, parameters = text_with_images(request), overlay(ours, to.params_of(request))
-        body: dict[str, Any] = {"inputs": inputs, "parameters": parameters}
+        body: WireObject = {"inputs": inputs, "parameters": parameters}
         if not to.path.endswith(_ROUTES):
             body["stream"] = to.target.stream
         parser = Parser(reply, inputs if parameters.get("return_full_text") else "")

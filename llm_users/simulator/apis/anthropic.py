@@ -1,9 +1,10 @@
 """Anthropic's Messages."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import media
 from llm_users.simulator.apis.chat import ChatInference, Content, Function, Section, Turn, as_json
 from llm_users.simulator.apis.json_api import Positive
@@ -40,7 +41,7 @@ class _Block(msgspec.Struct):
     type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
     source: _Source | None = None
-    input: dict[str, Any] | None = None
+    input: WireObject | None = None
     content: "str | list[_Block]" = ""
 
 
@@ -70,7 +71,7 @@ class _Message(msgspec.Struct):
 
 class _Tool(msgspec.Struct):
     name: str
-    input_schema: dict[str, Any]
+    input_schema: WireObject
     description: str | None = None
 
 
@@ -148,7 +149,7 @@ class Messages(ChatInference):
         else:
             self.channel.respond_json({"type": "error", "error": error}, status)
 
-    def _block(self, section: Section, text: str) -> dict[str, Any]:
+    def _block(self, section: Section, text: str) -> WireObject:
         if self.tool and section.kind == "call":
             arguments = msgspec.Raw(text or "{}")
             return {"type": "tool_use", "id": self.call_id, "name": self.tool.name, "input": arguments}
@@ -156,8 +157,8 @@ class Messages(ChatInference):
             return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
         return {"type": "text", "text": text}
 
-    def _message(self, output_tokens: int) -> dict[str, Any]:
-        usage: dict[str, Any] = {
+    def _message(self, output_tokens: int) -> WireObject:
+        usage: WireObject = {
             "input_tokens": self.input_tokens - self.cached_tokens,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": self.cached_tokens,

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import words
 from llm_users.simulator.apis.json_api import JsonInference
 from llm_users.simulator.cache import Blocks
@@ -26,7 +27,7 @@ class Turn(NamedTuple):
 class Function(msgspec.Struct):
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: WireObject | None = None
 
 
 class Section(NamedTuple):

@@ -1,10 +1,11 @@
 """What the routes of an OpenAI-compatible server share. Errors and model names follow vLLM."""
 
 import itertools
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator.inference import MODEL_FAILED, Inference
 from llm_users.simulator.net.channel import Refusal
 from llm_users.simulator.net.http import HttpExchange, event, json_object
@@ -18,7 +19,7 @@ _ERROR_TYPES = {404: "NotFoundError", 429: "RateLimitError", 500: "InternalServe
 _numbers = itertools.count(1)
 
 
-def convert(fields: dict[str, Any], shape: type[_Body]) -> _Body:
+def convert(fields: WireObject, shape: type[_Body]) -> _Body:
     try:
         return msgspec.convert(fields, shape)
     except msgspec.ValidationError as error:
@@ -64,7 +65,7 @@ class JsonInference(Inference):
             self.channel.respond_json(error, status)
 
 
-def model_list(options: Options) -> dict[str, Any]:
+def model_list(options: Options) -> WireObject:
     facts = {
         "object": "model",
         "created": 0,

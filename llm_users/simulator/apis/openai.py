@@ -1,10 +1,11 @@
 """Chat completions and completions. Chunks have TGI's shape: the last token carries the finish reason."""
 
 from time import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import media
 from llm_users.simulator.apis.chat import ChatInference, Content, Function, Section, Turn, text_of
 from llm_users.simulator.apis.json_api import DONE, Positive, convert
@@ -120,7 +121,7 @@ class Completions(ChatInference):
         reason = _REASONS.get(self.finish_reason, "stop")
         usage = {"usage": self._usage()}
         if not self.streams:
-            fields: dict[str, Any] = {"content": None}
+            fields: WireObject = {"content": None}
             for section in self.sections:
                 fields |= self._fields(section, self.whole(section))
             self.channel.respond_json(self._reply(fields, reason) | usage)
@@ -133,8 +134,8 @@ class Completions(ChatInference):
         else:
             self.channel.end(opening + event(last if self.chat else last | usage) + DONE)
 
-    def _usage(self) -> dict[str, Any]:
-        usage: dict[str, Any] = {
+    def _usage(self) -> WireObject:
+        usage: WireObject = {
             "prompt_tokens": self.input_tokens,
             "completion_tokens": self.length,
             "total_tokens": self.input_tokens + self.length,
@@ -144,18 +145,18 @@ class Completions(ChatInference):
             usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
         return usage
 
-    def _call(self, arguments: str) -> dict[str, Any]:
+    def _call(self, arguments: str) -> WireObject:
         assert self.tool
         function = {"name": self.tool.name, "arguments": arguments}
         return {"id": self.call_id, "type": "function", "function": function}
 
-    def _fields(self, section: Section, text: str) -> dict[str, Any]:
+    def _fields(self, section: Section, text: str) -> WireObject:
         if section.kind != "call":
             return {"content" if section.kind == "answer" else "reasoning_content": text}
         call = {"index": 0, "function": {"arguments": text}} if self.streams else self._call(text)
         return {"tool_calls": [call]}
 
-    def _reply(self, fields: dict[str, Any], reason: str | None) -> dict[str, Any]:
+    def _reply(self, fields: WireObject, reason: str | None) -> WireObject:
         if self.chat:
             content = {"delta" if self.streams else "message": {"role": "assistant", **fields}}
         else:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import media
 from llm_users.simulator.apis.chat import ChatInference, Function, Section, Turn
 from llm_users.simulator.apis.json_api import Positive
@@ -148,7 +149,7 @@ class Responses(ChatInference):
     def _id(self, section: Section) -> str:
         return f"{_ID_PREFIXES[section.kind]}_{self.number}"
 
-    def _item(self, section: Section, text: str | None) -> dict[str, Any]:
+    def _item(self, section: Section, text: str | None) -> WireObject:
         """With no text, the item as it is announced."""
         item = {"id": self._id(section), "status": "in_progress" if text is None else "completed"}
         if self.tool and section.kind == "call":
@@ -159,7 +160,7 @@ class Responses(ChatInference):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _response(self, status: str) -> dict[str, Any]:
+    def _response(self, status: str) -> WireObject:
         return {
             "id": f"resp_{self.number}",
             "object": "response",
@@ -174,6 +175,6 @@ class Responses(ChatInference):
         }
 
 
-def _part(section: Section, text: str) -> dict[str, Any]:
+def _part(section: Section, text: str) -> WireObject:
     part = {"type": _EVENT_NAMES[section.kind], "text": text}
     return {**part, "annotations": []} if section.kind == "answer" else part

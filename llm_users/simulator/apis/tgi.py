@@ -3,10 +3,11 @@
 import re
 import zlib
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import media, words
 from llm_users.simulator.inference import MODEL_FAILED, Inference
 from llm_users.simulator.net.channel import Refusal
@@ -69,7 +70,7 @@ class _Body(msgspec.Struct):
     stream: bool = False
 
 
-def _parse(exchange: HttpExchange) -> tuple[_Body, dict[str, Any]]:
+def _parse(exchange: HttpExchange) -> tuple[_Body, WireObject]:
     if b"json" not in exchange.headers.get(b"content-type", b""):
         raise Refusal(415, "Expected request with `Content-Type: application/json`")
     fields = json_object(exchange.body)
@@ -173,7 +174,7 @@ class TgiGenerate(Inference):
         given = self._given
         assert given
         text = self._echo + self.text(self.length - (self.finish_reason == "eos_token"))
-        details: dict[str, Any] = {
+        details: WireObject = {
             "finish_reason": self.finish_reason,
             "generated_tokens": self.length,
             "seed": (given.seed or 0) if given.samples else None,
@@ -183,7 +184,7 @@ class TgiGenerate(Inference):
             ending = {"generated_text": text, "details": details if given.details else None}
             self.channel.end(event(self._event(self.length - 1) | ending))
             return
-        reply: dict[str, Any] = {"generated_text": text}
+        reply: WireObject = {"generated_text": text}
         if given.details or given.decoder_input_details:
             prefill = _tokenize(self.prompt)[-self.input_tokens :] if given.decoder_input_details else []
             details["prefill"] = [{"id": t["id"], "text": t["text"], "logprob": None} for t in prefill]
@@ -207,17 +208,17 @@ class TgiGenerate(Inference):
         else:
             self.channel.respond_json(error, status if status in _ERRORS else 422)
 
-    def _token(self, index: int) -> dict[str, Any]:
+    def _token(self, index: int) -> WireObject:
         if index == self.length - 1 and self.finish_reason == "eos_token":
             return _EOS
         if self.code and not index:
             return _TOKENS[0] | {"text": self.code}
         return _TOKENS[index % len(_TOKENS)]
 
-    def _top_tokens(self, index: int) -> list[dict[str, Any]]:
+    def _top_tokens(self, index: int) -> list[WireObject]:
         return [self._token(index + rank) | {"logprob": -0.5 - 2 * rank} for rank in range(self._top_n)]
 
-    def _event(self, index: int) -> dict[str, Any]:
+    def _event(self, index: int) -> WireObject:
         top = {"top_tokens": self._top_tokens(index)} if self._top_n else {}
         return {
             "index": index + 1,
@@ -247,7 +248,7 @@ class TgiGenerate(Inference):
         return self._compute_headers() + "".join(f"x-{k}: {v}\r\n" for k, v in values.items()).encode()
 
 
-def _tokenize(text: str) -> list[dict[str, Any]]:
+def _tokenize(text: str) -> list[WireObject]:
     return [
         {
             "id": zlib.crc32(word[0].encode()) % 32000,
@@ -259,15 +260,15 @@ def _tokenize(text: str) -> list[dict[str, Any]]:
     ]
 
 
-def tokenize(exchange: HttpExchange) -> list[dict[str, Any]]:
+def tokenize(exchange: HttpExchange) -> list[WireObject]:
     return _tokenize(_parse(exchange)[0].inputs)
 
 
-def chat_tokenize(prompt: str) -> dict[str, Any]:
+def chat_tokenize(prompt: str) -> WireObject:
     return {"tokenize_response": _tokenize(prompt), "templated_text": prompt}
 
 
-def info(options: Options) -> dict[str, Any]:
+def info(options: Options) -> WireObject:
     return {
         "model_id": options.model,
         "model_sha": None,

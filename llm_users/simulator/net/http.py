@@ -8,6 +8,7 @@ from typing import Any
 import httptools
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.limits import PROMPT_BYTES
 from llm_users.simulator.net.channel import Channel, Refusal
 from llm_users.simulator.net.connection import ServerConnection
@@ -34,9 +35,9 @@ def named_event(name: str, **fields: Any) -> bytes:
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))
 
 
-def json_object(body: bytes) -> dict[str, Any]:
+def json_object(body: bytes) -> WireObject:
     try:
-        return msgspec.json.decode(body, type=dict[str, Any])
+        return msgspec.json.decode(body, type=WireObject)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Refusal(400, f"Failed to parse the request body as JSON: {error}") from None
 

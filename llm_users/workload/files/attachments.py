@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from llm_users.datatypes.messages import Media, MediaKind
+from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.limits import MIB
 from llm_users.workload.files.data_file import BadRecord, shown
 
@@ -25,14 +26,14 @@ _SOUNDS = {
 }
 
 
-def source_of(part: dict[str, Any]) -> Any:
+def source_of(part: UserData) -> Any:
     """The address, path or Base64 in a part, as OpenAI, Anthropic, vLLM or Hugging Face write one."""
     keys = ("image_url", "input_audio", "audio_url", "source", "image", "audio", "url", "path", "data")
     found = next((part[key] for key in keys if part.get(key)), None)
     return source_of(found) if isinstance(found, dict) else found
 
 
-def media_part(kind: MediaKind, source: Any, folder: Path) -> dict[str, Any]:
+def media_part(kind: MediaKind, source: Any, folder: Path) -> WireObject:
     """A part of a message. An http address is left for the server to fetch."""
     source = source_of(source) if isinstance(source, dict) else source
     if not isinstance(source, str):

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from llm_users.datatypes.untyped import UserData
 from llm_users.text.decoding import TextFile
 from llm_users.text.safe import one_line
 from llm_users.workload.job import Job
@@ -18,7 +19,7 @@ T = TypeVar("T")
 Entry = tuple[int, int, Any]
 """A record before it is parsed: its place among the records, its first line, and its content."""
 
-Fields = dict[str, Any]
+Fields = UserData
 """A record's values, by `field_name`."""
 
 CHECKED_RECORDS = 5000
@@ -51,7 +52,7 @@ class Records(Protocol):
     def entries(self) -> Iterator[Entry]:
         """The records, each still to be parsed, so that passing one over is cheap."""
 
-    def record(self, entry: Entry) -> dict[str, Any]:
+    def record(self, entry: Entry) -> UserData:
         """The values, by their names as they are written."""
 
 
@@ -70,7 +71,7 @@ def as_key(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value)).strip().removesuffix(".0")
 
 
-def to_fields(record: dict[str, Any]) -> Fields:
+def to_fields(record: UserData) -> Fields:
     return dict(zip(map(field_name, record), record.values(), strict=True))
 
 
@@ -82,7 +83,7 @@ def take(fields: Fields, *names: str, blank: bool = False) -> Any:
     return None
 
 
-def untaken(record: dict[str, Any], fields: Fields) -> list[str]:
+def untaken(record: UserData, fields: Fields) -> list[str]:
     """The written names of the values that are still in `fields`."""
     return [name for name in record if _has_value(fields.get(field_name(name)))] if fields else []
 

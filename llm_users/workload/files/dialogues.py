@@ -9,8 +9,9 @@ from typing import Any
 
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.messages import MediaKind, Message, media_kind, media_parts, message, text_of
+from llm_users.datatypes.untyped import WireObject
 from llm_users.workload.files.attachments import media_part, source_of
-from llm_users.workload.files.data_file import BadRecord, Fields, Unusable, shown, take, to_fields, untaken
+from llm_users.workload.files.data_file import BadRecord, Unusable, shown, take, to_fields, untaken
 from llm_users.workload.job import Turn, is_plain_prompt
 from llm_users.workload.tools import all_text, encode_tools
 
@@ -75,7 +76,7 @@ class Dialogues:
         except ValueError as error:
             raise BadRecord(str(error)) from None
 
-    def media(self, kind: MediaKind, source: Any) -> dict[str, Any]:
+    def media(self, kind: MediaKind, source: Any) -> WireObject:
         if self._api and kind not in self._api.media:
             what = "an image" if kind == "image" else kind
             raise BadRecord(
@@ -177,7 +178,7 @@ class Dialogues:
         return turns, opened_by_model
 
 
-def _tool_calls(written: Any) -> list[Fields]:
+def _tool_calls(written: Any) -> list[WireObject]:
     calls = []
     for call in written if isinstance(written, list) else [{}]:
         match call:

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from llm_users.datatypes.untyped import UserData
 from llm_users.limits import MIB, PROMPT_BYTES
 from llm_users.text.decoding import TextFile
 from llm_users.workload.files.data_file import CHECKED_RECORDS, BadRecord, Entry, Unusable, shown
@@ -23,7 +24,7 @@ _BETWEEN = re.compile(r"(?:[\s,]++|(?:#|//|```)[^\n]*+)*+")
 _CUT = "it may have been cut short, so copy it again"
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> UserData:
     record = dict(pairs)
     for key, value in pairs if len(record) < len(pairs) else ():
         if record[key] is not value and record[key] != value:
@@ -59,7 +60,7 @@ class JsonRecords:
                 raise self._file.error(entry[1], cause) from None
         return 1, []
 
-    def record(self, entry: Entry) -> dict[str, Any]:
+    def record(self, entry: Entry) -> UserData:
         match value := self._decode_line(*entry) if self._by_line else entry[2]:
             case dict():
                 return value

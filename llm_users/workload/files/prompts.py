@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.messages import MediaKind, media_parts, text_of
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 from llm_users.limits import BATCH
 from llm_users.text.safe import one_line
@@ -149,7 +149,7 @@ class PromptFile(DataFile):
                 turn.output_tokens = tokens
         return Job(0, turns, tools=self._dialogues.tools(take(fields, "tools")))
 
-    def _media(self, fields: Fields) -> tuple[dict[str, Any], ...]:
+    def _media(self, fields: Fields) -> tuple[WireObject, ...]:
         found = [(kind, as_list(take(fields, *names)) or []) for kind, names in _MEDIA.items()]
         return tuple(
             self._dialogues.media(kind, each)
@@ -157,9 +157,7 @@ class PromptFile(DataFile):
             for each in (sources if isinstance(sources, list) else [sources])
         )
 
-    def _conversation(
-        self, fields: Fields, entry: Entry, media: tuple[dict[str, Any], ...] = ()
-    ) -> list[Turn]:
+    def _conversation(self, fields: Fields, entry: Entry, media: tuple[WireObject, ...] = ()) -> list[Turn]:
         if not self._is_table and fields.get("messages") is not None:
             turns = [self._dialogues.from_messages(fields.pop("messages"))]
         elif name := next((name for name in _DIALOGUES if isinstance(fields.get(name), list)), None):

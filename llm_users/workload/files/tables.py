@@ -3,8 +3,8 @@
 import csv
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, repeat
-from typing import Any
 
+from llm_users.datatypes.untyped import UserData
 from llm_users.limits import PROMPT_BYTES
 from llm_users.text.decoding import TextFile
 from llm_users.workload.files.data_file import BadRecord, Entry, Records, Unusable, field_name
@@ -54,7 +54,7 @@ class Table:
                 yield place, line, BadRecord(f"a quote is not closed at the end of its cell; {fix}")
             place += 1
 
-    def record(self, entry: Entry) -> dict[str, Any]:
+    def record(self, entry: Entry) -> UserData:
         cells, width = entry[2], len(self._names)
         if isinstance(cells, BadRecord):
             raise cells
@@ -66,7 +66,7 @@ class Table:
         return dict(zip(self._names, chain(cells, repeat("")), strict=False))
 
 
-def skip_totals(record: dict[str, Any]) -> None:
+def skip_totals(record: UserData) -> None:
     """For a row of a table that may be a spreadsheet's totals: skip it if its first cell says so."""
     if len(record) > 1 and next(iter(record.values())).strip(" :").lower() in _TOTALS:
         raise Unusable("holding a spreadsheet's totals")

@@ -64,7 +64,7 @@ def test_utf8_may_first_show_at_the_end_of_the_search_or_beyond(save, monkeypatc
     ("encoding", "text"),
     [
         ("cp1251", "Объясни, пожалуйста, как работает нейронная сеть, и приведи пример."),
-        ("cp1254", "Bir sinir ağının nasıl çalıştığını açıkla."),
+        ("cp1254", "Bir sinir ağının nasıl çalıştığını açıkla."),  # noqa: RUF001
         ("cp1253", "Εξήγησε πώς λειτουργεί ένα νευρωνικό δίκτυο και δώσε ένα παράδειγμα."),
         (
             "cp1250",

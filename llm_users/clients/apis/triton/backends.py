@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,6 +14,7 @@ from llm_users.clients.failures import Failure
 from llm_users.clients.json_codec import overlay
 from llm_users.clients.reply import Reply
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 
 _EXTRAS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
@@ -39,7 +40,7 @@ class Backend(NamedTuple):
     """The inputs by which its models are known."""
     usual: ModelConfig
     """What it has in every release: for a server that does not show its config."""
-    fields: Callable[[Model, Destination, Request], dict[str, Any]]
+    fields: Callable[[Model, Destination, Request], WireObject]
 
     def serves(self, model: Model) -> bool:
         return all(model.spelling(mark) in model.inputs for mark in self.marks)
@@ -68,7 +69,7 @@ def inference(backend: Backend, model: Model, to: Destination, request: Request,
     return Inference(request.model or model.name, model.tensors(fields), answer, decoupled, path)
 
 
-def full_length(model: Model, limit: int) -> dict[str, Any]:
+def full_length(model: Model, limit: int) -> WireObject:
     """The input that makes a TensorRT-LLM model write to its limit, if it has one."""
     for name, value in (("ignore_eos", True), ("min_tokens", limit)):
         if model.spelling(name) in model.inputs:
@@ -76,18 +77,18 @@ def full_length(model: Model, limit: int) -> dict[str, Any]:
     return {}
 
 
-def _switches(model: Model, streams: bool) -> dict[str, Any]:
+def _switches(model: Model, streams: bool) -> WireObject:
     wanted = {"stream": streams, "exclude_input_in_output": True} | dict.fromkeys(_EXTRAS, True)
     named = {model.spelling(name): value for name, value in wanted.items()}
     return {name: value for name, value in named.items() if name in model.inputs}
 
 
-def _nemo(model: Model, to: Destination, request: Request) -> dict[str, Any]:
+def _nemo(model: Model, to: Destination, request: Request) -> WireObject:
     fields = {"max_length": request.max_tokens} | to.params_of(request)
     return fields | {"max_length": 1} if request.probe else fields
 
 
-def _vllm(model: Model, to: Destination, request: Request) -> dict[str, Any]:
+def _vllm(model: Model, to: Destination, request: Request) -> WireObject:
     """A param that is one of the model's inputs goes as that; the others are vLLM's sampling fields."""
     params = dict(to.params_of(request))
     given = params.pop("sampling_parameters", None) or {}
@@ -101,7 +102,7 @@ def _vllm(model: Model, to: Destination, request: Request) -> dict[str, Any]:
     return _switches(model, to.target.stream) | {"sampling_parameters": json.dumps(sampling)} | inputs
 
 
-def _trtllm(model: Model, to: Destination, request: Request) -> dict[str, Any]:
+def _trtllm(model: Model, to: Destination, request: Request) -> WireObject:
     params = to.params_of(request)
     limit = 1 if request.probe else params.get("max_tokens") or request.max_tokens or _TRTLLM_MAX_TOKENS
     fields = {model.spelling(name): value for name, value in (params | {"max_tokens": limit}).items()}

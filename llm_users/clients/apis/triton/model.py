@@ -2,7 +2,6 @@
 
 import difflib
 import struct
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from llm_users.clients import failures
 from llm_users.clients.failures import Failure
+from llm_users.datatypes.untyped import WireObject
 
 NUMBERS = {
     "BOOL": "?", "INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "UINT8": "B", "UINT16": "H",
@@ -104,7 +104,7 @@ class Model:
             raise _invalid(f"The input {name} of the model {self.name} is {datatype}: not {value!r:.60}")
         return tensor
 
-    def tensors(self, fields: Mapping[str, Any]) -> list[Tensor]:
+    def tensors(self, fields: WireObject) -> list[Tensor]:
         return [self.tensor(name, value) for name, value in fields.items()]
 
 

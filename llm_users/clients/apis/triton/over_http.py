@@ -25,6 +25,7 @@ from llm_users.clients.wire.fast_path import FastPath
 from llm_users.clients.wire.http1 import Call, Headers, Parser, http_failure
 from llm_users.config import Target
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import WireObject
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class HttpEndpoint:
     def transport(self, plan: Plan) -> Transport:
         def call(request: Request, reply: Reply) -> Call:
             model, inputs, answer, _, path = plan(request, reply)
-            body: dict[str, Any]
+            body: WireObject
             parser: Parser
             if isinstance(answer, NemoAnswer):
                 body = {"inputs": [tensor._asdict() for tensor in inputs]}

@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator import words
 from llm_users.simulator.apis.triton import models
 from llm_users.simulator.apis.triton.models import ModelSpec
@@ -68,7 +68,7 @@ class TritonInference(Inference):
         self.spec = models.find(name, version, self.options.echo)
         self.api = self.spec.api
 
-    def accept(self, tensors: list[Tensor], parameters: dict[str, Any], wanted: list[str]) -> None:
+    def accept(self, tensors: list[Tensor], parameters: WireObject, wanted: list[str]) -> None:
         """Take in a request that the transport has decoded."""
         self.spec.check(tensors)
         if unknown := set(wanted) - self.spec.outputs.keys():
@@ -111,7 +111,7 @@ class TritonInference(Inference):
         elif max(sizes) > min(self.options.max_input_tokens, self.options.max_total_tokens - self.length):
             self.model_error = "index out of range in self"
 
-    def _read_vllm(self, parameters: dict[str, Any]) -> None:
+    def _read_vllm(self, parameters: WireObject) -> None:
         excludes = self.params.get("exclude_input_in_output", self.streams)
         if self.streams and not excludes:
             raise Refusal(MODEL_FAILED, "When streaming, `exclude_input_in_output` = False is not allowed.")

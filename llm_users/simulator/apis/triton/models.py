@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator.apis.triton.tensors import Tensor
 from llm_users.simulator.net.channel import Refusal
 
@@ -62,8 +62,8 @@ class ModelSpec:
         if missing := sorted(self.required.keys() - {tensor.name for tensor in tensors}):
             raise Refusal(400, f"missing required input(s) {missing} for model '{self.name}'")
 
-    def config(self) -> dict[str, Any]:
-        def entry(name: str, datatype: str) -> dict[str, Any]:
+    def config(self) -> WireObject:
+        def entry(name: str, datatype: str) -> WireObject:
             spelling = "STRING" if datatype == "BYTES" else datatype
             return {"name": name, "data_type": f"TYPE_{spelling}", "dims": self._dims(name)}
 
@@ -78,8 +78,8 @@ class ModelSpec:
             "parameters": {key: {"string_value": value} for key, value in self.parameters.items()},
         } | ({} if self.decoupled else {"dynamic_batching": {"max_queue_delay_microseconds": 0}})
 
-    def metadata(self) -> dict[str, Any]:
-        def entry(name: str, datatype: str) -> dict[str, Any]:
+    def metadata(self) -> WireObject:
+        def entry(name: str, datatype: str) -> WireObject:
             return {"name": name, "datatype": datatype, "shape": self._full_shape(name)}
 
         return {

@@ -6,6 +6,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator.apis.triton import models, tensors
 from llm_users.simulator.apis.triton.backends import TritonInference
 from llm_users.simulator.apis.triton.tensors import Tensor
@@ -124,7 +125,7 @@ def handle(engine: Engine, message: GrpcRequest) -> None:
             message.answered()
 
 
-def _describe(method: str, body: bytes, old: bool) -> dict[str, Any]:
+def _describe(method: str, body: bytes, old: bool) -> WireObject:
     match method:
         case "ServerLive":
             return {"live": True}

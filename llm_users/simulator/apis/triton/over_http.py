@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.simulator.apis.triton import models, tensors
 from llm_users.simulator.apis.triton.backends import TritonInference
 from llm_users.simulator.apis.triton.tensors import Tensor
@@ -33,7 +34,7 @@ def model_path(path: str) -> ModelPath | None:
 
 class _Output(msgspec.Struct):
     name: str
-    parameters: dict[str, Any] = {}
+    parameters: WireObject = {}
 
 
 class _Input(msgspec.Struct):
@@ -48,7 +49,7 @@ class _Body(msgspec.Struct):
     inputs: list[_Input]
     id: str = ""
     outputs: list[_Output] = []
-    parameters: dict[str, Any] = {}
+    parameters: WireObject = {}
 
 
 class _OverHttp(TritonInference):
@@ -76,7 +77,7 @@ class _OverHttp(TritonInference):
         else:
             self.channel.respond_json({"error": message}, 400 if status == MODEL_FAILED else status)
 
-    def _flat(self, outputs: list[Tensor]) -> dict[str, Any]:
+    def _flat(self, outputs: list[Tensor]) -> WireObject:
         values = {
             tensor.name: tensor.values[0] if len(tensor.values) == 1 else tensor.values for tensor in outputs
         }
@@ -114,7 +115,7 @@ class Infer(_OverHttp):
         binary = {output.name: output.parameters.get("binary_data", by_default) for output in body.outputs}
         entries, blobs = [], []
         for tensor in outputs:
-            entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            entry: WireObject = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
             if binary.get(tensor.name, by_default):
                 blobs.append(tensor.pack())
                 entry["parameters"] = {"binary_data_size": len(blobs[-1])}
