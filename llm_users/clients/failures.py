@@ -54,6 +54,18 @@ class Failure(Exception):
         self.message = message
 
 
+class ProtocolFailure(Failure):
+    """The server's bytes are not valid HTTP/1.1 or HTTP/2. `summary` is the message without those bytes."""
+
+    def __init__(self, summary: str, received: bytes | None = None) -> None:
+        super().__init__(BAD_REPLY, summary if received is None else f"{summary}: {received[:1000]!r}")
+        self.summary = summary
+
+
+class NotHttp1(ProtocolFailure):
+    """The reply does not even begin as HTTP/1.1, as on a gRPC port."""
+
+
 def is_refusal(error: str | None) -> bool:
     """Whether the server refused the key, the URL or the model, so that more load is pointless."""
     return error is not None and error.lower() in _REFUSALS

@@ -30,7 +30,7 @@ def check_server(target: Target, progress: Progress = lambda _: None) -> ServerI
         plain = failure.name in (failures.CONNECT_FAILED, failures.BAD_REPLY, *NO_ANSWER)
         raise InputError(clean(failure.message.rstrip(".") + "." + advice * plain)) from None
     except InputError as error:
-        raise InputError(clean(str(error))) from None
+        raise type(error)(clean(str(error))) from None
     server = _merge(found)
     if target.metrics_url is not None:
         server.metrics_urls = {target.url: target.metrics_url} if target.metrics_url else {}

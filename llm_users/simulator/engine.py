@@ -62,7 +62,7 @@ class Engine:
         channel, fault = request.channel, request.fault
         before = monotonic()
         if request.model_error:
-            request.fail(MODEL_FAILED, request.model_error)
+            request.fail(request.model_error_status, request.model_error)
         elif fault == "stall":
             self._keep_alive(request)
             return

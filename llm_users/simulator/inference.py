@@ -36,6 +36,7 @@ class Inference(ABC):
         self.length = 0
         self.finish_reason = "length"
         self.model_error: str | None = None  # the error that the model will raise when it runs
+        self.model_error_status = MODEL_FAILED
 
         # Filled in by the engine. Times are monotonic.
         self.open_requests = 0

@@ -73,6 +73,10 @@ class Job(msgspec.Struct, omit_defaults=True):
     """Its block ids mean nothing to other jobs."""
 
 
+class Uncounted(str):
+    """A warning about jobs that is shown as it is. The others are followed by how many jobs they concern."""
+
+
 def is_plain_prompt(said: Message) -> bool:
     """Whether a message is a user's text and nothing else."""
     return said == message("user", text_of(said))

@@ -12,7 +12,7 @@ from llm_users.config import Config, Scenario, Workload
 from llm_users.datatypes.messages import media_parts
 from llm_users.errors import InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
-from llm_users.workload.job import Job, Turn, requests_of
+from llm_users.workload.job import Job, Turn, Uncounted, requests_of
 from llm_users.workload.lengths import longest_but, sampler
 from llm_users.workload.read_ahead import ReadAhead
 from llm_users.workload.token_limits import TokenLimits
@@ -83,10 +83,11 @@ class Recorded:
         self._counts.update(events)
         if job.lap and job.turns[0].text is not None and not self._repeats:
             self._repeats = True
-            self._counts[
+            warning = Uncounted(
                 f"The {self._dealt} prompts of {self._name} are used up and have begun to repeat. "
                 "A server with a prefix cache answers them faster; add prompts, or turn the cache off."
-            ] += 1
+            )
+            self._counts[warning] += 1
         self._dealt += 1
         return job
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from llm_users.config import Config, Pause, Scenario
 from llm_users.workload.batches import QUERY_TOKENS, next_batch
 from llm_users.workload.counting import TokenCounter
-from llm_users.workload.job import Job, Turn, requests_of
+from llm_users.workload.job import Job, Turn, Uncounted, requests_of
 from llm_users.workload.layout import SEPARATOR, Layout
 from llm_users.workload.lengths import sampler, weighted
 from llm_users.workload.scenarios import resolve_scenarios
@@ -47,7 +47,7 @@ class Source:
         self._index = 0
         self._counts: Counter[str] = Counter()
         self._events: Counter[str] = Counter()
-        """What happened to the job that is being drawn. One that ends in a full stop is told uncounted."""
+        """What happened to the job that is being drawn, such as being clipped."""
         self._latest: deque[tuple[int, dict[str, int]]] = deque(maxlen=_MOST_UNBEGUN)
         """The events of the latest jobs, by their index."""
         self._found: list[str] = []
@@ -88,7 +88,8 @@ class Source:
                 "replies will not have the lengths asked for. Use one fixed `workload.output_tokens`."
             )
         found += [
-            event if event.endswith(".") else f"{event}: {count}." for event, count in (+counts).items()
+            event if isinstance(event, Uncounted) else f"{event}: {count}."
+            for event, count in (+counts).items()
         ]
         return list(dict.fromkeys(found))
 

@@ -6,6 +6,7 @@ import pytest
 
 from llm_users.clients import check_server
 from llm_users.clients.apis.triton import checks
+from llm_users.clients.apis.triton.checks import WrongBackendError
 from llm_users.config import Target
 from llm_users.errors import InputError
 from tests.support.grpc_mock import GrpcMock, status
@@ -113,6 +114,11 @@ def test_a_refused_key_is_reported():
         for url in (http.url, grpc.url):
             with pytest.raises(InputError, match="api_key_env"):
                 check(url, model="m")
+
+
+def test_a_model_of_another_backend_has_an_error_of_its_own(sim):
+    with pytest.raises(WrongBackendError, match="triton-vllm"):
+        check(sim.url, model="vllm")
 
 
 def test_the_wrong_scheme_for_the_port_is_explained(sim):

@@ -87,10 +87,12 @@ class Tls:
 
 
 def _tls_failure(reason: str | None) -> Failure:
-    words = (reason or "unknown error").lower().replace("_", " ")
-    if "alert" in words and any(clue in words for clue in ("certificate", "unknown ca", "handshake")):
+    """`reason` is OpenSSL's name for the error, such as WRONG_VERSION_NUMBER."""
+    code = reason or "UNKNOWN_ERROR"
+    words = code.lower().replace("_", " ")
+    if "ALERT" in code and any(part in code for part in ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE")):
         words += ". The server may want a client certificate: see target.cert_file and target.key_file."
-    elif any(clue in words for clue in ("version number", "record layer", "packet length")):
+    elif any(part in code for part in ("VERSION_NUMBER", "RECORD_LAYER", "PACKET_LENGTH")):
         words += ". The server may not speak TLS on this port: try the URL without the s."
     return Failure(failures.TLS_ERROR, f"TLS failed: {words}")
 

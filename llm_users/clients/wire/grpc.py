@@ -14,7 +14,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from llm_users.clients import failures
-from llm_users.clients.failures import Failure
+from llm_users.clients.failures import Failure, ProtocolFailure
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.grpc_status import (
     UNAVAILABLE,
@@ -167,9 +167,9 @@ class Channel:
             length, kind = word >> 8, word & 0xFF
             if not self._greeted and (kind != _SETTINGS or length > _MAX_FRAME):
                 hint = "That port speaks HTTP: use http://, or Triton's gRPC port, which is usually 8001"
-                raise Failure(failures.BAD_REPLY, hint if data[:5] == b"HTTP/" else "The reply is not HTTP/2")
+                raise ProtocolFailure(hint if data[:5] == b"HTTP/" else "The reply is not HTTP/2")
             if length > _MAX_FRAME:
-                raise Failure(failures.BAD_REPLY, f"Broken HTTP/2: a frame of {length} bytes")
+                raise ProtocolFailure(f"Broken HTTP/2: a frame of {length} bytes")
             end = at + 9 + length
             if end > size:
                 break
@@ -241,7 +241,7 @@ class Channel:
         self._greeted = True
         if kind > _CONTINUATION:  # An extension's frame is to be ignored, but h2 fails on some, as on ORIGIN.
             if self._in_header_block:
-                raise Failure(failures.BAD_REPLY, "Broken HTTP/2: another frame interrupts the headers")
+                raise ProtocolFailure("Broken HTTP/2: another frame interrupts the headers")
             return
         if kind == _GOAWAY and len(frame) >= 17 and not self._in_header_block:
             # h2 would refuse every frame after this one, though the calls that the server has begun go on.
@@ -255,7 +255,7 @@ class Channel:
         try:
             happened = self._h2.receive_data(frame)
         except (H2Error, ValueError) as error:
-            raise Failure(failures.BAD_REPLY, f"Broken HTTP/2: {error}") from None
+            raise ProtocolFailure(f"Broken HTTP/2: {error}") from None
         for event in happened:
             if isinstance(event, events.DataReceived):
                 self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)

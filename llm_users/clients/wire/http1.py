@@ -8,7 +8,7 @@ import httptools
 import msgspec
 
 from llm_users.clients import failures
-from llm_users.clients.failures import Failure, error_event, error_words
+from llm_users.clients.failures import Failure, NotHttp1, ProtocolFailure, error_event, error_words
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.fast_path import FastPath, Match
 from llm_users.clients.wire.sse import EventParser, JsonLines
@@ -90,8 +90,9 @@ class Response:
             self._http.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
-            what = f"Broken HTTP ({error})" if self._status else f"{self._origin} does not answer in HTTP/1.1"
-            raise Failure(failures.BAD_REPLY, f"{what}: {data[:1000]!r}") from None
+            if self._status:
+                raise ProtocolFailure(f"Broken HTTP ({error})", data) from None
+            raise NotHttp1(f"{self._origin} does not answer in HTTP/1.1", data) from None
         if not self._status and self.reply.received > _HEAD_BYTES:
             raise Failure(failures.TOO_LARGE, f"The reply's headers are over {_HEAD_BYTES // MIB} MiB")
         event, fast_path, reply = self._token_event, self._call.fast_path, self.reply

@@ -183,7 +183,8 @@ class Listener:
                 raise InputError(
                     f"Port {port} on {host} is taken. Give another with {flag}, or {flag} 0 for any free one."
                 ) from None
-            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            cause = error.__context__ or error  # create_server wraps it, to repeat the address.
+            reason = getattr(cause, "strerror", cause)
             raise InputError(
                 f"Cannot listen on {host} port {port}: {reason}. Check --host and {flag}."
             ) from None

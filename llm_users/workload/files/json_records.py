@@ -21,6 +21,8 @@ _ARRAY = re.compile(
 _OBJECT = re.compile(_COMMENTS + r'\{\s*["}]')
 _INDENTED = re.compile(r'\s*\{[ \t]*\n|\s*\{[^\n]*[,\[{][ \t]*\n\s+["{]')
 _BETWEEN = re.compile(r"(?:[\s,]++|(?:#|//|```)[^\n]*+)*+")
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
+_LAST_COMMA = re.compile(r",\s*[\]}]")
 _CUT = "it may have been cut short, so copy it again"
 
 
@@ -112,7 +114,7 @@ class JsonRecords:
                     continue
                 value, end = _DECODER.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                unfinished = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                unfinished = error.pos > len(text) - 16 or _ends_in_a_string(text, start, error.pos)
                 if unfinished and len(text) - at > PROMPT_BYTES:
                     cause = f"a record is over {PROMPT_BYTES // MIB} MiB; shorten it"
                     raise self._file.error(here, cause) from None
@@ -146,11 +148,18 @@ def _read_on(text: str, chunks: Iterator[str], least: int = 0) -> str:
     return "".join(parts)
 
 
+def _ends_in_a_string(text: str, record_start: int, error_at: int) -> bool:
+    """Whether the decoder stopped at a key or a value whose closing quote is not in the text."""
+    may_begin_here = text[record_start:error_at].rstrip()[-1:] in ("", "{", "[", ",", ":")
+    return may_begin_here and _OPEN_STRING.match(text, error_at) is not None
+
+
 def _not_json(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "this JSON is nested too deeply, or holds too long a number"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
-    if "trailing comma" in error.msg or (before.endswith(",") and after in ("]", "}")):
+    # Python 3.13 points at the comma, and earlier versions at the bracket.
+    if _LAST_COMMA.match(error.doc, error.pos) or (before.endswith(",") and after in ("]", "}")):
         return "JSON allows no comma before a closing bracket"
     if after == "'":
         return "JSON takes double quotes, not single ones"

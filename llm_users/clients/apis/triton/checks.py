@@ -12,7 +12,7 @@ from llm_users.clients.apis.triton.answers import names_unknown_model
 from llm_users.clients.apis.triton.backends import NEMO, TRTLLM, VLLM, Backend, full_length, inference
 from llm_users.clients.apis.triton.model import Model, ModelConfig
 from llm_users.clients.apis.triton.over_http import HttpEndpoint
-from llm_users.clients.failures import Failure
+from llm_users.clients.failures import Failure, NotHttp1, ProtocolFailure
 from llm_users.clients.net.address import Address, parse_address, target_address
 from llm_users.clients.reply import Reply
 from llm_users.clients.survey import Progress, get, key_refused, scrubber, wait_until_ready
@@ -33,6 +33,10 @@ _WAKING = ("http_503", "grpc_unavailable")
 _NO_KEY = ("http_401", "grpc_unauthenticated")
 _UNREACHABLE = (failures.CONNECT_FAILED, failures.TLS_ERROR, failures.PROXY_ERROR, failures.OUT_OF_FILES)
 _MOST_MODELS = 100
+
+
+class WrongBackendError(InputError):
+    """The model, or every model on the server, lacks the inputs of the Triton API that was asked for."""
 
 
 class _Listed(msgspec.Struct):
@@ -142,10 +146,9 @@ class _Search:
         if failure.name == failures.CONNECTION_RESET and self._triton.address.grpc:
             advice = "If that port speaks HTTP or TLS, write http:// or grpcs://"
             raise Failure(failure.name, f"{self._url} does not answer in gRPC: {failure.message}. {advice}")
-        if failure.name == failures.BAD_REPLY and "HTTP" in failure.message:
-            grpc_port = "does not answer in HTTP/1.1" in failure.message
-            advice = ". If that is Triton's gRPC port, write grpc://" if grpc_port else ""
-            raise Failure(failure.name, failure.message.partition(": b")[0] + advice)
+        if isinstance(failure, ProtocolFailure):
+            advice = ". If that is Triton's gRPC port, write grpc://" if isinstance(failure, NotHttp1) else ""
+            raise Failure(failure.name, failure.summary + advice)
 
     def _config(self, name: str) -> ModelConfig:
         config = _convert(self._triton.config(name), ModelConfig)
@@ -200,7 +203,7 @@ class _Search:
         if suited:
             raise InputError(f"{self._url} serves {', '.join(suited)}. Choose one in target.model.")
         if names:
-            raise InputError(
+            raise WrongBackendError(
                 f"No model on {self._url} has the inputs of {self._target.api}. It serves: "
                 f"{', '.join(names[:20])}. Check target.api, or set target.model."
             )
@@ -226,7 +229,7 @@ def _check_fit(backend: Backend, to: Destination, model: Model) -> list[str]:
     if not backend.serves(model):
         right = next((other.api for other in (NEMO, VLLM, TRTLLM) if other.serves(model)), None)
         fix = f"Set target.api to {right}." if right else f"Its inputs are: {', '.join(model.inputs)}."
-        raise InputError(f"The model {model.name} does not have the inputs of {backend.api}. {fix}")
+        raise WrongBackendError(f"The model {model.name} does not have the inputs of {backend.api}. {fix}")
     if to.target.streams and not model.decoupled:
         raise InputError(
             f"The model {model.name} is not deployed as decoupled, so it cannot stream. "

@@ -131,7 +131,7 @@ class TritonInference(Inference):
             self.length = 1
             if sum(request.prompts for request in batch) > 1:
                 for request in batch:
-                    request.model_error = NEMO_BATCH_ERROR
+                    request.model_error, request.model_error_status = NEMO_BATCH_ERROR, 500
         for request in batch:
             request.length = self.length
 
@@ -153,8 +153,6 @@ class TritonInference(Inference):
     def fail(self, status: int, message: str) -> None:
         if status == 429:
             self.send_error(503, "Exceeds maximum queue size")
-        elif message == NEMO_BATCH_ERROR:
-            self.send_error(500, message)
         elif status == MODEL_FAILED and self.api == "triton-hf":
             sentences = [f"An error occurred: {message}"] * self.prompts
             self.send_last([Tensor("sentences", "BYTES", [self.prompts, 1], sentences)])
