@@ -3,6 +3,4 @@
 from llm_users.simulator.options import FAULTS, Options
 from llm_users.simulator.server import Server
 
-Settings = Options  # both names are exported
-
-__all__ = ["FAULTS", "Options", "Server", "Settings"]
+__all__ = ["FAULTS", "Options", "Server"]

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from llm_users.simulator import Options, engine, timing
+from llm_users.simulator import engine, timing
 from llm_users.simulator.inference import Inference
+from llm_users.simulator.options import Options
 
 
 class Scripted(Inference):

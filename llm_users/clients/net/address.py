@@ -63,8 +63,8 @@ def parse_address(url: str) -> Address:
     return Address(parts.scheme, host, port, quote(parts.path, _URL_SAFE).rstrip("/"), query)
 
 
-def target_address(target: Target, url: str | None = None) -> Address:
-    """The target's URL, or that of one of its replicas, with any ${NAME} in its query filled in."""
-    address = parse_address(url or target.url)
+def target_address(target: Target) -> Address:
+    """The target's URL, with any ${NAME} in its query filled in."""
+    address = parse_address(target.url)
     query = f"?{credentials(target).query}".replace(" ", "%20") if address.query else ""
     return address._replace(query=query)
