@@ -18,7 +18,7 @@ from tests.support.runs import ROOT
 from tests.support.simulator import Simulator
 
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE_RESULTS = ROOT / "tests" / "fixtures" / "results-format-1"
 
 NOT_RUN = {
