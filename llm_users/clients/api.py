@@ -1,4 +1,4 @@
-"""How an API is spoken: what a module of clients/apis/ adds to the description in llm_users/api.py."""
+"""The base class for clients/apis/, which adds sending to the description in datatypes/api.py."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +8,7 @@ import msgspec
 
 from llm_users.clients.net.address import target_address
 from llm_users.clients.reply import Reply, Transport
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.api import Api
@@ -16,7 +16,7 @@ from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import UserData, WireObject
 
 if TYPE_CHECKING:
-    from llm_users.clients.survey import Survey
+    from llm_users.clients.inspection import ServerInspector
 
 
 class ServerDetails(TypedDict, total=False):
@@ -27,7 +27,7 @@ class ServerDetails(TypedDict, total=False):
 
 
 class ServerInfo(msgspec.Struct, kw_only=True):
-    """What the checks before a run found out. It travels to workers."""
+    """What the checks before a run found out. The master sends it to the workers."""
 
     model: str | None = None
     exact_model: str | None = None
@@ -36,7 +36,7 @@ class ServerInfo(msgspec.Struct, kw_only=True):
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     ready: bool = False
-    """A health check said so. Otherwise the first requests may still meet a 503."""
+    """A health check passed. Otherwise the first requests may still meet a 503."""
     metrics_url: str | None = None
     metrics_urls: dict[str, str] = {}
     """By each replica's URL. `metrics_url` is the first."""
@@ -59,14 +59,14 @@ class Destination(NamedTuple):
 
 
 class Adapter(Api):
-    """An API that can be spoken. Over HTTP it needs `route` and `call`; otherwise, its own `transport`.
+    """An API that can send requests. Over HTTP it needs `route` and `call`; otherwise, its own `transport`.
 
     The transport is imported when it is first needed, so that reading a description loads no gevent.
     """
 
-    def check(self, survey: "Survey") -> ServerInfo:
+    def check(self, inspector: "ServerInspector") -> ServerInfo:
         """Look at one replica without generating anything. May raise InputError or Failure."""
-        return ServerInfo(model=survey.target.model)
+        return ServerInfo(model=inspector.target.model)
 
     def full_path(self, target: Target) -> str:
         """Where requests go, unless `target.path` is set."""
@@ -76,7 +76,7 @@ class Adapter(Api):
         """The API's own headers, for requests and checks alike."""
         return {}
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         """What to send, and the parser that reads the answer into `reply`."""
         raise NotImplementedError
 
@@ -104,7 +104,7 @@ def _under_prefix(target: Target, path: str) -> str:
 
 
 def positive(value: Any) -> int | None:
-    """A limit that a server states, if it makes sense."""
+    """The value if it is a positive integer, else None."""
     return value if type(value) is int and value > 0 else None
 
 

@@ -18,13 +18,13 @@ from llm_users.clients.net.clock import kernel_timestamps, wall_offset
 from llm_users.clients.net.poller import poller
 from llm_users.clients.recording import Recorder
 from llm_users.clients.reply import OnToken, Reply
-from llm_users.clients.survey import scrubber
+from llm_users.clients.scrubbing import scrubber
 from llm_users.config import Target
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import Request
 
 _CHARS_ON_THE_LOOP = 1000
-_JUST_NOW = 0.05
+_RECENT_SECONDS = 0.05
 
 
 class Activity(NamedTuple):
@@ -69,15 +69,15 @@ class Client:
         # Some gateways take only a UUID, and counting is cheaper than drawing one.
         self._ids = map(f"{str(uuid.uuid4())[:24]}{{:012x}}".format, itertools.count())
         self._can_stamp = target.client != "stock" and kernel_timestamps() is not None
-        self._stamped_lead = 1
+        self._stamped_balance = 1
         """How many more replies had the kernel's times than lacked them, counting from 1."""
         self._open: dict[Reply, None] = {}
         self._events, self._last_end = 0, 0.0
 
     @property
     def clock(self) -> Literal["kernel", "process"]:
-        """Who times the tokens. Some sandboxes accept the socket option and then stamp nothing."""
-        return "kernel" if self._can_stamp and self._stamped_lead >= 0 else "process"
+        """Which clock times the tokens. Some sandboxes accept the socket option and then stamp nothing."""
+        return "kernel" if self._can_stamp and self._stamped_balance >= 0 else "process"
 
     def send(
         self,
@@ -91,8 +91,8 @@ class Client:
         Never raises: a greenlet that is killed gets a `cut_off` record. `on_token` runs in the event loop,
         and must not block. If `unhurried`, the record may come 25 ms late, with the same figures.
         """
-        patience = math.inf if request.abandon_after is None else request.abandon_after
-        reply = Reply(due, *self._timeouts, patience, on_token, unhurried and on_token is None)
+        abandon_after = math.inf if request.abandon_after is None else request.abandon_after
+        reply = Reply(due, *self._timeouts, abandon_after, on_token, unhurried and on_token is None)
         url, transport = self._replicas[self._replica_of(request)]
         self._open[reply] = None
         try:
@@ -108,7 +108,7 @@ class Client:
             del self._open[reply]
         self._events += len(reply.times)
         if reply.received:
-            self._stamped_lead += 1 if reply.stamped else -1
+            self._stamped_balance += 1 if reply.stamped else -1
             self._last_end = max(self._last_end, reply.now if reply.failure is None else 0.0)
         return self._recorder.record(request, reply, self.epoch, url)
 
@@ -116,7 +116,7 @@ class Client:
         now, latest = monotonic(), self._last_end
         poller().gather()
         for reply in self._open:
-            if now - (latest := max(latest, reply.last_output() or 0.0)) < _JUST_NOW:
+            if now - (latest := max(latest, reply.last_output() or 0.0)) < _RECENT_SECONDS:
                 break
         oldest = next((reply.start for reply in self._open if reply.sent is not None), None)
         return Activity(self._events + sum([len(reply.times) for reply in self._open]), latest, oldest)
@@ -131,7 +131,7 @@ class Client:
             transport.close()
 
     def _replica_of(self, request: Request) -> int:
-        """The next in turn; or a conversation's, which is the same on every worker and needs no memory.
+        """Round robin, except that a conversation stays on one replica, the same one on every worker.
 
         Conversations are numbered, and each round of numbers visits every replica. The order changes from
         round to round, or a scenario that has every second number would meet only half of them.
@@ -146,7 +146,7 @@ class Client:
         return (int(number) + _stable_hash(str(int(number) // replicas))) % replicas
 
     def _with_ids(self, request: Request) -> Request:
-        """A header of the user's own stays as it is, and one for the request's id gives that id."""
+        """Add the request id and session headers. If the user set the id header, its value is the id."""
         headers = dict(request.headers or ())
         own = {name.lower(): value for name, value in headers.items()} if headers else {}
         id_header, session_header = self._id_header, self._session_header

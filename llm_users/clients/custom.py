@@ -12,7 +12,7 @@ from llm_users.clients.api import Adapter, Destination
 from llm_users.clients.failures import Failure, reported
 from llm_users.clients.json_codec import encode_json, overlay
 from llm_users.clients.reply import Kind, Reply
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
@@ -133,7 +133,7 @@ class _Custom(Adapter):
         self.tools, self.media = api.tools, api.media
         self.route = f"/{api.path.lstrip('/')}" if api.path else ""
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         whole = msgspec.structs.replace(
             request, prompt=request.as_text(), messages=request.as_messages(), model=request.model or to.model
         )
@@ -148,7 +148,7 @@ class _Custom(Adapter):
             params = to.params_of(request)
             body = {name: value for name, value in body.items() if name not in params} | overlay(params)
         reply.limit = request.max_tokens or reply.limit
-        return Call(to.path, body if isinstance(body, bytes) else encode_json(body), _Parser(api, reply))
+        return HttpCall(to.path, body if isinstance(body, bytes) else encode_json(body), _Parser(api, reply))
 
 
 class _Parser:

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from llm_users.clients.apis._openai import OpenAiLike, api_path
 from llm_users.clients.failures import error_words
+from llm_users.clients.inspection import CHECK_TIMEOUT, json_object, key_refused
 from llm_users.clients.net.address import target_address
 from llm_users.clients.preflight import fetch
-from llm_users.clients.survey import CHECK_TIMEOUT, json_object, key_refused
 from llm_users.config import Config, Target
 from llm_users.datatypes.api import Api, api_names, find_api
 from llm_users.datatypes.untyped import WireObject

@@ -50,7 +50,7 @@ def _escaped(value: Any) -> Any:
 
 
 class Attachments:
-    """The media of one body. Each stands in it as its number between NULs, which no JSON can hold."""
+    """The media of one body. Each has a placeholder in the JSON: its number between two NUL bytes."""
 
     __slots__ = ("_media",)
 
@@ -99,7 +99,7 @@ def is_blank_or_done(data: bytes) -> bool:
 
 
 def stated_error(data: bytes) -> Failure | None:
-    """For JSON that holds nothing of what was expected. Servers put errors in many places."""
+    """The error that an unexpected JSON reply reports, if any. Servers put errors under many keys."""
     fields = decode_object(data)
     if error := fields.get("error") or fields.get("errors"):
         return reported(error, fields.get("error_type"))

@@ -1,4 +1,4 @@
-"""Which of a reply's times a pause of ours may have moved, and which bursts were not of our making.
+"""Finds the token times that a pause of this process may have delayed, and bursts with another cause.
 
 A token that waits in the socket keeps the kernel's time. It loses that only where a later segment joins
 it, as a read has the time of its last segment; or where the kernel gives no times.
@@ -13,7 +13,7 @@ _BURST = 10
 """This many events at once are more than speculative decoding gives."""
 _BURST_SECONDS = 0.001
 _SURELY_MERGED = 0.025
-_GAPS_TO_TELL_THE_PACE = 5
+_FEWEST_GAPS_FOR_A_MEAN = 5
 
 
 class Lateness(NamedTuple):
@@ -42,13 +42,13 @@ def lateness(reply: Reply) -> Lateness:
 def _moved_a_time(read: LateRead, times: Sequence[float]) -> bool:
     if not read.stamped or read.events < 2:
         return True
-    # Events that the server sent together did not need the pause to meet in one read.
+    # Events that the server sent together would have shared a read even without the pause.
     apart = (read.events - 1) * (times[-1] - times[0]) / (len(times) - 1)
     return read.unwatched > min(apart / 2, _SURELY_MERGED)
 
 
 def _gaps_explained(read: LateRead, times: Sequence[float]) -> range:
-    """The events of one read have no gaps between them, and the gap before them holds those."""
+    """Events that share a read get the same time, so their real gaps end up in the gap before them."""
     first = read.first
     if read.events < (2 if read.stamped else 1):
         return range(0)
@@ -60,9 +60,9 @@ def _first_moved_by(read: LateRead, times: Sequence[float]) -> float:
     if not read.stamped:
         return read.unwatched
     later_gaps = len(times) - read.events
-    if read.events > 1 and later_gaps < _GAPS_TO_TELL_THE_PACE:
+    if read.events > 1 and later_gaps < _FEWEST_GAPS_FOR_A_MEAN:
         return read.unwatched
-    # It came earlier by the gaps that the read swallowed. Allow for twice the stream's later pace.
+    # The first token came earlier by the gaps inside this read. Take each as twice the later mean gap.
     return min(read.unwatched, 2 * (read.events - 1) * (times[-1] - times[0]) / max(later_gaps, 1))
 
 
@@ -80,7 +80,7 @@ def _last_moved_by(read: LateRead, times: Sequence[float], late_gaps: set[int]) 
 
 
 def looks_buffered(reply: Reply) -> bool:
-    """Whether much of the stream came in large bursts that were not of our own making."""
+    """Whether much of the stream came in large bursts that no pause of ours explains."""
     if reply.held_for_ack:
         return False  # That burst has a warning of its own.
     times = reply.times

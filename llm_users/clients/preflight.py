@@ -5,9 +5,10 @@ from typing import cast
 from llm_users.clients import failures
 from llm_users.clients.api import Adapter, ServerInfo
 from llm_users.clients.failures import Failure
+from llm_users.clients.inspection import NO_ANSWER, Progress, ServerInspector, get
 from llm_users.clients.net.address import parse_address, target_address
 from llm_users.clients.net.proxy import find_proxy
-from llm_users.clients.survey import NO_ANSWER, Progress, Survey, get, scrubber
+from llm_users.clients.scrubbing import scrubber
 from llm_users.config import Target
 from llm_users.errors import InputError
 from llm_users.text.safe import one_line
@@ -58,10 +59,10 @@ def fetch(target: Target, url: str, timeout: float) -> tuple[int, bytes]:
 
 def _check(replica: Target, progress: Progress) -> ServerInfo:
     api, address = cast(Adapter, replica.description), target_address(replica)
-    survey = Survey(replica, progress, api.headers(replica))
-    server = api.check(survey) if replica.preflight else ServerInfo(model=replica.model)
-    server.ready |= survey.ready
-    server.warnings += survey.warnings
+    inspector = ServerInspector(replica, progress, api.headers(replica))
+    server = api.check(inspector) if replica.preflight else ServerInfo(model=replica.model)
+    server.ready |= inspector.ready
+    server.warnings += inspector.warnings
     if proxy := find_proxy(address):
         server.warnings.append(
             f"Requests go through the proxy {proxy.address.origin} ({proxy.variable}), and its delays are in "

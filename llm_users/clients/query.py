@@ -17,10 +17,11 @@ from llm_users.clients.apis.triton.answers import NemoAnswer, Outputs, sentences
 from llm_users.clients.apis.triton.backends import NEMO, Inference
 from llm_users.clients.apis.triton.checks import endpoint, wait_for_start
 from llm_users.clients.failures import Failure, is_refusal
+from llm_users.clients.inspection import Progress, run_once
 from llm_users.clients.json_codec import overlay
 from llm_users.clients.preflight import check_server
 from llm_users.clients.reply import Reply
-from llm_users.clients.survey import Progress, run_once, scrubber
+from llm_users.clients.scrubbing import scrubber
 from llm_users.config import Target, load_config
 from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.errors import InputError

@@ -145,7 +145,7 @@ class Recorder:
         return (events, "events") if events else (None, None)
 
     def _reasoning_tokens(self, record: Record, reply: Reply) -> int | None:
-        """Without a count from the server: their events, their tokens, or their share of the words."""
+        """Estimate the reasoning tokens: by its events, by our tokenizer, or by its share of the words."""
         events, total = len(reply.times), record.output_tokens or 0
         if events and 0 <= total - events <= reply.choices:
             return reply.events("reasoning")
@@ -184,7 +184,7 @@ class Recorder:
             record.no_tpot = "hidden_reasoning" if hidden and pace in ("one_event", "uncounted") else pace
 
     def _streamed_tokens(self, record: Record, reply: Reply, hidden: int) -> int:
-        """With no count from the server, events of at most a word each are a better one than words."""
+        """The tokens that were streamed. Where words are only an estimate, the event count may be closer."""
         tokens, events = record.output_tokens or 0, len(reply.times)
         if record.counted_by == "server":
             return tokens - hidden
@@ -218,7 +218,7 @@ def _texts(reply: Reply) -> dict[tuple[str, int], str]:
 
 
 def _add_uncounted_reasoning(reply: Reply, counted: int) -> None:
-    """Some servers count the answer alone. That shows where the rest is too little for the answer."""
+    """Add the reasoning to the output count, if the count is too small to include it already."""
     words = sum(len(text.split()) for (kind, _), text in _texts(reply).items() if kind != "reasoning")
     thoughts = reply.events("reasoning")
     answer = min(words, len(reply.times) - thoughts) if reply.streamed else words

@@ -50,7 +50,7 @@ class ToolCall(msgspec.Struct, gc=False):
     """Gemini's own data, which it wants back in the history."""
 
 
-class Run(msgspec.Struct, gc=False):
+class EventRun(msgspec.Struct, gc=False):
     """Events in a row that are of one kind and choice."""
 
     first: int
@@ -72,7 +72,7 @@ class Reply(msgspec.Struct, eq=False):
     abandon_after: float = math.inf
     on_token: OnToken | None = None
     unhurried: bool = False
-    """Nothing waits for its end, so what is read for it may be parsed a little later."""
+    """No next request waits for this reply, so parsing it may be put off for a moment."""
 
     # Set by the transport:
     now: float = field(default_factory=monotonic)
@@ -95,7 +95,7 @@ class Reply(msgspec.Struct, eq=False):
     times: "array[float]" = field(default_factory=array("d").__copy__)
     """Of every event with a token. The fast path appends to this and to `ungathered` by itself."""
     ungathered: bytearray = field(default_factory=bytearray)
-    runs: list[Run] = []
+    runs: list[EventRun] = []
     silences: list[tuple[float, int]] = []
     """The time and choice of each event without text. Only the server's count tells if it is a token."""
     finishes: dict[int, float] = {}
@@ -140,7 +140,7 @@ class Reply(msgspec.Struct, eq=False):
         if run and run.kind == kind and run.choice == choice and run.call is call:
             run.pieces.append(text)
         else:
-            self.runs.append(Run(max(0, len(self.times) - 1), kind, choice, call, [text]))
+            self.runs.append(EventRun(max(0, len(self.times) - 1), kind, choice, call, [text]))
         if self.on_token is not None and self.streamed:
             self.on_token(text, (self.now - self.start) * 1000, kind)
 
@@ -169,7 +169,7 @@ class Reply(msgspec.Struct, eq=False):
     def texts(self, kind: Kind = "answer", choice: int = 0) -> list[str]:
         return [text for run in self.runs if run.kind == kind and run.choice == choice for text in run.pieces]
 
-    def run_ends(self) -> Iterator[tuple[Run, int]]:
+    def run_ends(self) -> Iterator[tuple[EventRun, int]]:
         """Each run, with the place in `times` where the next one begins."""
         return zip(self.runs, [*(run.first for run in self.runs[1:]), len(self.times)], strict=False)
 
@@ -226,7 +226,7 @@ class Reply(msgspec.Struct, eq=False):
         self.end()
 
     def cut_short(self, missing: str) -> Failure:
-        """The failure for a stream that ended in order, but without what proves that it is whole."""
+        """The failure for a stream that ended in order, but without its API's end marker."""
         if not self.times:
             return Failure(failures.EMPTY_REPLY, _EMPTY)
         return Failure(
@@ -245,7 +245,7 @@ class Reply(msgspec.Struct, eq=False):
         self.end()
 
     def held_up(self, seconds: float) -> None:
-        """We kept the request waiting. That makes one that is due late, and leaves a user idle."""
+        """Count a delay of ours: as send lag in an open loop, and as idle time in a closed one."""
         if self.due is None:
             self.idle += seconds
         else:
@@ -266,7 +266,7 @@ class Reply(msgspec.Struct, eq=False):
         self.done, self.failure, self.retried, self.received = False, None, True, 0
 
     def last_output(self) -> float | None:
-        """When the latest token came. Events without text count for as long as they can be tokens."""
+        """When the latest token came. Events without text count too, up to the token limit."""
         latest = self.times[-1] if self.times else None
         if self.silences and len(self.times) + len(self.silences) <= self.limit:
             return max(self.silences[-1][0], latest or 0.0)
@@ -279,7 +279,7 @@ class Reply(msgspec.Struct, eq=False):
         return whole if latest is None else min(whole, latest + self.stall_timeout)
 
     def overdue(self) -> Failure:
-        """What it means that `deadline` has passed."""
+        """The failure for a request whose `deadline` has passed."""
         if self.deadline() < self.start + min(self.timeout, self.abandon_after):
             return Failure(failures.STALLED, f"No token for {self.stall_timeout:g} s (target.stall_timeout)")
         if self.abandon_after < self.timeout:

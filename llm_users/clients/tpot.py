@@ -1,8 +1,8 @@
-"""TPOT, with a span and a count that cover the same tokens.
+"""TPOT: the time from the first token to the last, divided by the tokens after the first.
 
 Events are not tokens. A token may have no text and no event, several may share an event, and reasoning may
-be counted and never sent. So the events, their text and the count are held against each other, and where
-they leave the answer open it is a key of `record.NO_TPOT` instead.
+be counted and never sent. So the events, their text and the token count are compared, to make the time and
+the count cover the same tokens. Where that cannot be done, the result is a key of `record.NO_TPOT`.
 """
 
 import re
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from llm_users.clients.reply import Reply, Run
+from llm_users.clients.reply import EventRun, Reply
 
 Count = Callable[[str], int | None]
 
@@ -31,7 +31,7 @@ class Stream(NamedTuple):
     places: Sequence[int]
     """For each event, the place in `Reply.times` of the latest event with text."""
     tokens: int
-    runs: list[Run]
+    runs: list[EventRun]
     end: float
     """When its finish reason came."""
 
@@ -67,7 +67,7 @@ def without_summary(reply: Reply, stream: Stream) -> Stream:
 
 
 def seconds_per_token(stream: Stream, exact_count: Count | None) -> float | str:
-    """TPOT, or why it cannot be told. `exact_count` is a real tokenizer's, and is called only in doubt."""
+    """TPOT, or why there is none. `exact_count` is a real tokenizer, used only where it is needed."""
     times, tokens, events = stream.times, stream.tokens, len(stream.times)
     if events < 2:
         # One token and the end-of-sequence token are the only two that can be told apart.
@@ -87,7 +87,7 @@ def seconds_per_token(stream: Stream, exact_count: Count | None) -> float | str:
         is_possible = later > 0 and min(events, words) <= tokens * _TOLERANCE
         return span / later if is_possible else "miscounted"
     if stream.runs and stream.runs[0].call and tokens > max(events, words) * _TOLERANCE + 1:
-        return _of_tool_call(stream, text, together)
+        return _tool_call_tpot(stream, text, together)
 
     tail, tokens = _silent_tail(stream, text, span / (events - together), exact_count)
     first = together
@@ -97,7 +97,11 @@ def seconds_per_token(stream: Stream, exact_count: Count | None) -> float | str:
     pace = (span + tail) / (tokens - first)
     gaps = sorted(later - earlier for earlier, later in pairwise(times[together - 1 :]))
     one_token_steps = pace * _TOLERANCE >= gaps[len(gaps) // 4]
-    return pace if one_token_steps or _holds(text, events, tokens - tail / pace, exact_count) else "uncounted"
+    return (
+        pace
+        if one_token_steps or _is_plausible_count(text, events, tokens - tail / pace, exact_count)
+        else "uncounted"
+    )
 
 
 def _stream(reply: Reply, choice: int, with_reasoning: bool) -> Stream:
@@ -143,8 +147,8 @@ def _first_burst(times: Sequence[float]) -> int:
     return count
 
 
-def _of_tool_call(stream: Stream, text: str, together: int) -> float | str:
-    """Only arguments that come a token at a time tell. The markup around a call's name has no events."""
+def _tool_call_tpot(stream: Stream, text: str, together: int) -> float | str:
+    """A tool call's TPOT, if its arguments came a token at a time. The markup around it has no events."""
     names = {run.first for run in stream.runs}
     events = list(zip(stream.times, stream.places, strict=True))[together - 1 :]
     gaps = [end - begin for (begin, one), (end, other) in pairwise(events) if names.isdisjoint((one, other))]
@@ -181,7 +185,7 @@ def _first_share(stream: Stream, text: str, together: int, exact_count: Count | 
     return len(opening.split()) / words if spaced else len(opening) / len(text)
 
 
-def _holds(text: str, events: int, tokens: float, exact_count: Count | None) -> bool:
+def _is_plausible_count(text: str, events: int, tokens: float, exact_count: Count | None) -> bool:
     """Whether the text of these events can be so many tokens."""
     guess = _guess_tokens(text)
     if tokens <= max(events, guess) * _TOLERANCE:
@@ -191,7 +195,7 @@ def _holds(text: str, events: int, tokens: float, exact_count: Count | None) -> 
         return is_bundled and tokens <= counted * _TOKENIZERS_DIFFER
     if len(text.split()) <= 1:
         return tokens <= len(text.encode(errors="replace"))
-    # The less the text shows that events held several tokens, the less is believed.
+    # Allow more tokens than events only as far as the text suggests that events held several.
     return tokens <= min(guess * _TEXTS_DIFFER, events + 8 * (guess - events))
 
 
@@ -200,5 +204,5 @@ def _guess_tokens(text: str) -> float:
     return len(_TOKEN_LIKE.findall(text[:_SAMPLE_CHARS])) * max(1, len(text) / _SAMPLE_CHARS)
 
 
-def _text(runs: list[Run]) -> str:
+def _text(runs: list[EventRun]) -> str:
     return "".join(piece for run in runs for piece in run.pieces)

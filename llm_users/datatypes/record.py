@@ -20,7 +20,7 @@ Status = Literal["ok", "failed", "cut_off", "dropped"]
 CountedBy = Literal["server", "tokenizer", "estimate", "events"]
 
 TOUCHED_MS = 5.0
-"""Lateness of our own beyond which a request is marked as touched."""
+"""A request is marked as `touched` if the tester's own delay may have moved a time by more than this."""
 
 TESTER_ERRORS = frozenset({"tester_out_of_files", "tester_out_of_ports", "tester_bug"})
 """Failure names that are the tester's fault, not the server's."""
@@ -60,12 +60,13 @@ _FINISHED = (
 _TICKS_PER_MS = 100
 _to_ticks = (1000.0 * _TICKS_PER_MS).__mul__
 _FEW_GAPS = 300
-"""Up to this many are packed sooner without numpy, whose code is seldom in the CPU's cache."""
+"""Up to this many gaps are packed faster without numpy. In a run, numpy's code is seldom in the CPU's cache,
+so a microbenchmark shows the opposite."""
 _CARRY = 0xFFFF
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
-    """The fate of one request. What could not be measured is None."""
+    """The result of one request. What could not be measured is None."""
 
     status: Status
     error: str | None = None
@@ -102,9 +103,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     warmup: bool = False
     touched: bool = False
     late_ms: float = 0.0
-    """The most that our own lateness may have moved the send, the first token or the last."""
+    """The most that the tester's own delay may have moved the send, the first token or the last."""
     idle_ms: float = 0.0
-    """For a user that sends back to back, the time lost to our own lateness since its last reply."""
+    """For a user that sends back to back, the time lost to the tester's own delay since its last reply."""
     buffered: bool = False
     """Many events came all at once, as if something on the way had held them back."""
     retried: bool = False

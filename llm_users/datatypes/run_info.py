@@ -53,7 +53,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
 
     format: int = 1
     definitions: int = 1
-    """Which edition of the figures' definitions the records were made by."""
+    """The version of the figures' definitions that the records follow."""
     version: str = ""
     status: Literal["complete", "interrupted", "incomplete"] = "incomplete"
     """Stays `incomplete` until the run has ended in order."""
@@ -72,7 +72,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     workers: dict[str, WorkerInfo] = {}
     warnings: list[str] = []
     command: list[str] | None = None
-    """The words that repeat the test, given the results folder's config.yaml."""
+    """The command line that repeats the test, given the results folder's config.yaml."""
     allow_untrusted: bool = False
     deserted: bool = False
     """The last worker left, which ended the run early."""

@@ -123,7 +123,7 @@ class Engine:
         return None
 
     def _choose_code(self, request: Inference) -> None:
-        """The model obeys the last canary in its prompt. With `crosstalk` it obeys another prompt's."""
+        """The reply repeats the prompt's last canary code, or under `crosstalk` another prompt's."""
         own = words.CANARY.findall(request.prompt)
         request.code = own[-1] if own else None
         if request.fault == "crosstalk":

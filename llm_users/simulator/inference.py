@@ -105,7 +105,7 @@ class Inference(ABC):
         return []
 
     def start_batch(self, batch: list["Inference"]) -> None:  # noqa: B027
-        """Settle what the requests that start in one slot, this one first, do to each other."""
+        """Apply the effects of batching to the requests that share a slot. This one is the first."""
 
     def begin(self) -> None:  # noqa: B027
         """Send whatever leaves before the queue."""

@@ -7,7 +7,7 @@ from llm_users.workload.tokenizer import Tokenizer
 
 _SLICE = 800
 _CONTEXT = 64
-"""Characters within which a cut stops mattering: more than a word, or a special token, is long."""
+"""Characters before a cut that are counted with the next slice. Longer than any word or special token."""
 
 Counted = tuple[str, int]
 """A text and its length in tokens."""

@@ -1,4 +1,4 @@
-"""What the master deals to a worker: all that is drawn or read, and none of the random text or media."""
+"""What the master sends to a worker: drawn lengths and a file's content, but no random text or media."""
 
 from collections.abc import Iterator
 
@@ -70,7 +70,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     block_size: int = 0
     """Where it is set, each prompt is whole in itself, and made of blocks of this many tokens."""
     local_blocks: bool = False
-    """Its block ids mean nothing to other jobs."""
+    """Its block ids are its own: the same id in another job is other text."""
 
 
 class Uncounted(str):

@@ -1,4 +1,4 @@
-"""How messages are put to an API, and what that adds to their length."""
+"""Turns messages into what an API takes, and counts the tokens that this adds."""
 
 from llm_users.config import Target, Workload
 from llm_users.datatypes.messages import Message, media_kind, media_parts, message, text_of

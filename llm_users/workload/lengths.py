@@ -35,8 +35,8 @@ def sampler(length: Length, rng: random.Random) -> Callable[[], int]:
     return lambda: quantile(rng.random())
 
 
-def longest_but(length: Length, share: float) -> int:
-    """The longest draw, leaving out that share of a bell curve's tail. Lengths written out all count."""
+def longest_without_tail(length: Length, share: float) -> int:
+    """The longest draw, leaving out that share of a bell curve's tail. Listed lengths have no tail."""
     match length:
         case Normal() | Lognormal():
             return _quantile_function(length)(1 - share)
@@ -48,7 +48,7 @@ def longest_but(length: Length, share: float) -> int:
 
 
 def _quantile_function(length: Normal | Lognormal) -> Callable[[float], int]:
-    """Of the curve cut off at its bounds: the same as drawing again, at one draw however tight they are."""
+    """The inverse CDF of the distribution truncated to its bounds, so that no draw is ever repeated."""
     low, high = length.min, longest(length)
     if length.stddev < 1e-6 * length.mean:
         return lambda share: round(length.mean)

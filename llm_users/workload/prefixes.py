@@ -24,7 +24,7 @@ _MOST_BYTES = 16 * MIB
 _NODE_BYTES = 350
 _TOKENS_AROUND_MESSAGE = 5
 _MEDIA_CHARS = 2000
-"""An image or a sound is taken to weigh as much as this much text."""
+"""An image or a sound counts as this many characters."""
 
 _CUTS = [0]
 while _CUTS[-1] < PROMPT_BYTES:

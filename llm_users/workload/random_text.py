@@ -16,7 +16,7 @@ from llm_users.workload.words import Lexicon
 _POOL = 1 << 16
 _RUN = 16
 SLICE_TOKENS = 4096
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 """Multiplying by it mixes the bits of a number."""
 _LEAD_TOKENS = 4
 """The words that set a text apart from all others."""
@@ -77,7 +77,7 @@ class RandomText:
         lead = min(self._lead, tokens)
         parts = [self._lead_words(series, number, opens, lead)]
         for start in range(lead, tokens, SLICE_TOKENS):
-            self._spend(size := min(SLICE_TOKENS, tokens - start))
+            self._pause_if_due(size := min(SLICE_TOKENS, tokens - start))
             parts.append(self._runs(f"{series} {number} {start}", size))
         return "".join(parts)
 
@@ -88,9 +88,11 @@ class RandomText:
         lengths = np.minimum(np.arange(tokens - 1, 0, -_RUN), _RUN)
         spans, runs, step = [], len(lengths), max(SLICE_TOKENS // tokens, 1)
         for some in (numbers[first : first + step] for first in range(0, len(numbers), step)):
-            self._spend(len(some) * tokens)
-            mixed = (some[:, None] * _ODD + np.arange(shift, shift + runs, dtype=np.uint64)) * _ODD
-            starts = ((mixed ^ (mixed >> np.uint64(32))) * _ODD >> np.uint64(48)).astype(np.intp)
+            self._pause_if_due(len(some) * tokens)
+            mixed = (
+                some[:, None] * _HASH_MULTIPLIER + np.arange(shift, shift + runs, dtype=np.uint64)
+            ) * _HASH_MULTIPLIER
+            starts = ((mixed ^ (mixed >> np.uint64(32))) * _HASH_MULTIPLIER >> np.uint64(48)).astype(np.intp)
             edges = zip(at[starts].ravel().tolist(), at[starts + lengths].ravel().tolist(), strict=True)
             texts = [pool[start:end] for start, end in edges]
             for place, number in enumerate(some.tolist()):
@@ -98,8 +100,8 @@ class RandomText:
                 spans.append(first + "".join(texts[place * runs : (place + 1) * runs]))
         return spans
 
-    def _spend(self, tokens: int) -> None:
-        """Pause before this work, if enough has been done since the last pause."""
+    def _pause_if_due(self, tokens: int) -> None:
+        """Count this work, and pause first if enough has been done since the last pause."""
         if self._since_pause >= SLICE_TOKENS:
             self._since_pause = 0
             self._pause()

@@ -13,7 +13,7 @@ from llm_users.datatypes.messages import media_parts
 from llm_users.errors import InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
 from llm_users.workload.job import Job, Turn, Uncounted, requests_of
-from llm_users.workload.lengths import longest_but, sampler
+from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.read_ahead import ReadAhead
 from llm_users.workload.token_limits import TokenLimits
 from llm_users.workload.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ class Recorded:
         spread = config.plays_trace and not self._file.has_times
         jobs = map(self._measure, self._spread(config.load.ramp * workload.speed) if spread else self._file)
         self._ahead = ReadAhead(
-            self._laps(chain(self._check(jobs), jobs) if limits.limited else jobs), _AHEAD
+            self._repeat(chain(self._check(jobs), jobs) if limits.limited else jobs), _AHEAD
         )
         self._file.pause = self._ahead.pause
 
@@ -128,7 +128,7 @@ class Recorded:
         self._file.pause()
         return turn.input_tokens + reply_tokens + sum(lengths) + sum(tokens for _, tokens in turn.batch)
 
-    def _laps(self, first_lap: Iterator[tuple[Job, int]]) -> Iterator[tuple[tuple[Job, Counter[str]], int]]:
+    def _repeat(self, first_lap: Iterator[tuple[Job, int]]) -> Iterator[tuple[tuple[Job, Counter[str]], int]]:
         kept: list[tuple[Job, int]] = []
         total = 0
         events: Counter[str] = Counter()
@@ -156,12 +156,12 @@ class Recorded:
         return replace(read, turns=turns, at=at, scenario=name, lap=lap)
 
     def _check(self, jobs: Iterator[tuple[Job, int]]) -> list[tuple[Job, int]]:
-        """Hold the first jobs against the server's limits, and give them back."""
+        """Check the first jobs against the server's limits, and give them back."""
         limits, checked, total = self._limits, [], 0
         while total < _CHECKED and (measured := next(jobs, None)):
             checked.append(measured)
             total += measured[1]
-        usual_output = longest_but(self._outputs, 1e-3)
+        usual_output = longest_without_tail(self._outputs, 1e-3)
         lengths = [
             (tokens, output or usual_output) for job, _ in checked for tokens, output in limits.lengths(job)
         ]
@@ -169,7 +169,7 @@ class Recorded:
         if over := [(number, *each) for number, each in enumerate(lengths, 1) if limits.spare(*each) < 0]:
             number, *worst = min(over, key=lambda each: limits.spare(*each[1:]))
             self._found.append(
-                limits.judge(f"{len(over)} of {these} are too long; number {number} has", *worst)
+                limits.refuse_or_warn(f"{len(over)} of {these} are too long; number {number} has", *worst)
             )
         elif total >= _CHECKED:
             self._found.append(

@@ -21,13 +21,13 @@ from llm_users.workload.tools import read_tools
 if TYPE_CHECKING:
     from llm_users.workload.recorded import Recorded
 
-Stated = tuple[int | None, int | None]
+ServerLimits = tuple[int | None, int | None]
 """The most input tokens, and the most in all, that a server says it takes."""
 
 _ALL_PREFIX = "Prompts no longer than their prefix, which so repeat word for word"
 _CANARY_TOKENS = 32
 """Enough for a canary's sentence, which is added to a prompt from a file."""
-_MOST_UNBEGUN = 100_000
+_MOST_DRAWN_AHEAD = 100_000
 
 
 class Source:
@@ -42,13 +42,13 @@ class Source:
         tokenizer: Tokenizer,
         max_input_tokens: int | None = None,
         max_total_tokens: int | None = None,
-        target_limits: Mapping[str, Stated] | None = None,
+        target_limits: Mapping[str, ServerLimits] | None = None,
     ) -> None:
         self._index = 0
         self._counts: Counter[str] = Counter()
         self._events: Counter[str] = Counter()
         """What happened to the job that is being drawn, such as being clipped."""
-        self._latest: deque[tuple[int, dict[str, int]]] = deque(maxlen=_MOST_UNBEGUN)
+        self._latest: deque[tuple[int, dict[str, int]]] = deque(maxlen=_MOST_DRAWN_AHEAD)
         """The events of the latest jobs, by their index."""
         self._found: list[str] = []
         if config.workload.chat_template and tokenizer.template is None:
@@ -61,7 +61,7 @@ class Source:
         def stream(name: str) -> random.Random:
             return streams.get(name) or streams.setdefault(name, random.Random(f"{config.seed} {name}"))
 
-        stated: dict[str | None, Stated] = {None: (max_input_tokens, max_total_tokens)}
+        stated: dict[str | None, ServerLimits] = {None: (max_input_tokens, max_total_tokens)}
         stated.update((target_limits or {}).items())
         scenarios = resolve_scenarios(config)
         self._scenarios = [
@@ -77,7 +77,7 @@ class Source:
         return self.warnings_of(self._index)
 
     def warnings_of(self, jobs: int) -> list[str]:
-        """Some count what happened to the first `jobs`. Those that are drawn ahead may never be sent."""
+        """The warnings, with counts for the first `jobs` only, as later ones may never have been sent."""
         counts = self._counts.copy()
         for _, events in takewhile(lambda each: each[0] >= jobs, reversed(self._latest)):
             counts.subtract(events)
@@ -115,7 +115,7 @@ class _ScenarioJobs:
         config: Config,
         scenario: Scenario,
         tokenizer: Tokenizer,
-        stated: Stated,
+        stated: ServerLimits,
         stream: Callable[[str], random.Random],
         counts: Counter[str],
     ) -> None:
@@ -194,7 +194,7 @@ class _ScenarioJobs:
         elif abandon and self._stream("abandon").random() < abandon.share:
             turn.abandon_after = abandon.after
 
-    def _token_limits(self, tokenizer: Tokenizer, stated: Stated) -> TokenLimits:
+    def _token_limits(self, tokenizer: Tokenizer, stated: ServerLimits) -> TokenLimits:
         scenario = self._scenario
         system = scenario.system_tokens or tokenizer.count(scenario.system or "")
         layout = Layout(self._workload, self._target, tokenizer)
@@ -206,7 +206,7 @@ class _ScenarioJobs:
             first += scenario.prefix.tokens + len(SEPARATOR) + 2 if scenario.prefix else 0
             first, further = (each + _CANARY_TOKENS * bool(self._canaries) for each in (first, further))
         if layout.takes == "query and texts":
-            first += 2 + (0 if scenario.file else QUERY_TOKENS)  # With what parts it from a document.
+            first += 2 + (0 if scenario.file else QUERY_TOKENS)  # 2 for the separator before a document.
         refuses = self._workload.over_limit == "refuse"
         stated = (None, None) if layout.takes == "audio" else stated
         limits = TokenLimits(*stated, first, further, system, refuses, TokenCounter(tokenizer).shorten)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from llm_users.config import Length, Scenario
 from llm_users.workload.job import Job, Turn
-from llm_users.workload.lengths import longest_but, sampler
+from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.token_limits import TokenLimits
 
-_NEGLIGIBLE = 1e-3
+_CLIPPED_TAIL = 1e-3
 """A bell curve's tail of this share is clipped, never refused."""
-_UNSEEN = 1e-7
-"""A tail of this share is not worth a warning until it is drawn."""
+_WARNED_TAIL = 1e-7
+"""A tail that is too long gets a warning in advance only if it is more likely than this."""
 
 
 class Synthetic:
@@ -40,9 +40,14 @@ class Synthetic:
 
     def _check(self, inputs: Length, outputs: Length) -> list[str]:
         limits, what = self._limits, f"scenario {self._name}"
-        usual = longest_but(inputs, _NEGLIGIBLE), longest_but(outputs, _NEGLIGIBLE)
+        usual = longest_without_tail(inputs, _CLIPPED_TAIL), longest_without_tail(outputs, _CLIPPED_TAIL)
         if limits.spare(*usual) < 0:
-            return [limits.judge(f"{what} draws up to", *usual)]
-        if limits.spare(longest_but(inputs, _UNSEEN), longest_but(outputs, _UNSEEN)) < 0:
+            return [limits.refuse_or_warn(f"{what} draws up to", *usual)]
+        if (
+            limits.spare(
+                longest_without_tail(inputs, _WARNED_TAIL), longest_without_tail(outputs, _WARNED_TAIL)
+            )
+            < 0
+        ):
             return [f"The rare longest draws of {what} will be clipped to fit: {limits.describe()}."]
         return []

@@ -83,7 +83,7 @@ def _compile(source: str) -> "jinja2.Template":
     def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    # A template comes with the model, so it is a stranger's code.
+    # A template comes with the model, so it is untrusted code.
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
     )

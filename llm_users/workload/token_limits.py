@@ -1,4 +1,4 @@
-"""Holds requests within the limits that a server states."""
+"""Keeps requests within the token limits that a server states."""
 
 import sys
 from collections import Counter
@@ -18,7 +18,7 @@ _MARGIN = 2
 
 @dataclass(frozen=True)
 class TokenLimits:
-    """The server's limits, as they bear on one scenario."""
+    """The server's token limits, and the tokens that one scenario adds to every prompt."""
 
     max_input: int | None
     max_total: int | None
@@ -51,7 +51,7 @@ class TokenLimits:
         return tokens - (self.system if turn.history and turn.history[0][0]["role"] == "system" else 0)
 
     def lengths(self, job: Job) -> list[tuple[int, int]]:
-        """The input and output of what must fit. Later turns that carry a history end in time instead."""
+        """The input and output lengths that must fit. Later turns with a history are dropped instead."""
         turns = requests_of(job.turns) if job.block_size else job.turns[:1]
         return [
             (
@@ -75,11 +75,11 @@ class TokenLimits:
                 return False
             counts[_CLIPPED] += 1
         if not job.block_size:
-            self._end_in_time(job, counts)
+            self._drop_turns_over_limit(job, counts)
         return True
 
     def _clip_turn(self, turn: Turn, tokens: int) -> bool:
-        """The prompt gives way first, but keeps up to half of the total."""
+        """Shorten the prompt first, down to half of the total limit, and then the output."""
         if self.max_total and turn.output_tokens:
             total = self.max_total - _MARGIN - self.first
             kept = min(tokens, max(total // 2, 1), self._spare(0, 1))
@@ -102,7 +102,7 @@ class TokenLimits:
         )
         return True
 
-    def _end_in_time(self, job: Job, counts: Counter[str]) -> None:
+    def _drop_turns_over_limit(self, job: Job, counts: Counter[str]) -> None:
         """Drop the turns that would outgrow the limit, were every reply as long as was asked."""
         carried = job.tools_tokens
         for number, turn in enumerate(job.turns):
@@ -123,7 +123,7 @@ class TokenLimits:
                 f"no room for a prompt: {self.describe()}. Shorten one of them."
             )
 
-    def judge(self, what: str, input_tokens: int, output_tokens: int) -> str:
+    def refuse_or_warn(self, what: str, input_tokens: int, output_tokens: int) -> str:
         """Refuse lengths that do not fit, or give the warning that they will be clipped."""
         added = (
             f" (and {self.first} for special tokens, template, tools and system prompt)" if self.first else ""

@@ -27,7 +27,7 @@ _AROUND_RESULT = 16
 """An allowance for what a template puts around a call and its result."""
 
 
-class Setup(NamedTuple):
+class ScenarioSetup(NamedTuple):
     """What the conversations of one scenario share."""
 
     scenario: Scenario
@@ -57,7 +57,7 @@ class Setup(NamedTuple):
         )
 
     def plain_request(self, job: Job) -> Request | None:
-        """Most jobs are one short prompt of random text. This is what TurnWriter gives for those, sooner."""
+        """Most jobs are one short prompt of random text. A fast path for them, equal to TurnWriter."""
         turn, layout = job.turns[0], self.layout
         if len(job.turns) > 1 or job.prefix is not None or job.block_size:
             return None
@@ -77,7 +77,7 @@ def _tools(encoded: str) -> list[WireObject]:
 
 
 class TurnWriter:
-    def __init__(self, setup: Setup, job: Job, agent: str) -> None:
+    def __init__(self, setup: ScenarioSetup, job: Job, agent: str) -> None:
         """`agent` sets a sub-agent's text apart from that of the job's other conversations."""
         self._setup = setup
         self._job = job

@@ -17,7 +17,7 @@ from llm_users.workload.layout import Layout
 from llm_users.workload.random_text import PauseHook, RandomText
 from llm_users.workload.scenarios import resolve_scenarios
 from llm_users.workload.tokenizer import Tokenizer
-from llm_users.workload.turns import Setup, TurnWriter
+from llm_users.workload.turns import ScenarioSetup, TurnWriter
 
 
 def _only(request: Request) -> Conversation:
@@ -44,7 +44,7 @@ class Writer:
             images = Images(salt, pause) if any(each.images for each in scenarios) else None
             sounds = Sounds(salt, pause)
         self._setups = {
-            each.name: Setup(
+            each.name: ScenarioSetup(
                 scenario=each,
                 layout=self._layouts[each.target],
                 params=filled_params(config.target_of(each), each.params),
@@ -86,7 +86,7 @@ class Writer:
             return replace(request, prompt="", messages=[layout.one_message(text, media)], input_tokens=None)
         return replace(request, prompt=text, messages=None, input_tokens=None)
 
-    def _play(self, setup: Setup, job: Job, turns: list[Turn], agent: str) -> Conversation:
+    def _play(self, setup: ScenarioSetup, job: Job, turns: list[Turn], agent: str) -> Conversation:
         writer = TurnWriter(setup, job, agent)
         record, waited = None, 0.0
         for place, turn in enumerate(turns):

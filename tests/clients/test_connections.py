@@ -20,7 +20,7 @@ from llm_users.clients.net.address import parse_address
 from llm_users.clients.net.connection import Connection
 from llm_users.clients.net.proxy import find_proxy
 from llm_users.clients.net.tls import _handshake_threads
-from llm_users.clients.net.writer import Writer
+from llm_users.clients.net.writer import SocketWriter
 from llm_users.config import Target
 from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
@@ -227,8 +227,10 @@ def test_a_requests_own_headers_lie_over_the_targets(client):
 
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_large_body_arrives_whole_and_is_written_over_several_turns(monkeypatch, tls, ca_file, secure):
-    sizes, next_slice = [], Writer._next_slice
-    monkeypatch.setattr(Writer, "_next_slice", lambda self: sizes.append(len(got := next_slice(self))) or got)
+    sizes, next_slice = [], SocketWriter._next_slice
+    monkeypatch.setattr(
+        SocketWriter, "_next_slice", lambda self: sizes.append(len(got := next_slice(self))) or got
+    )
     prompt = " ".join(map(str, range(600_000)))
     with Mock(GOOD, tls=tls if secure else None) as mock:
         record = send(mock.url, request=Request(prompt, 1, input_tokens=1), ca_file=ca_file)

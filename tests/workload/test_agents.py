@@ -193,9 +193,9 @@ def test_every_turn_of_a_recorded_agent_is_held_against_the_limits(tmp_path):
 
 def test_a_long_conversation_writes_only_new_blocks_and_holds_one_prompt(tmp_path, monkeypatch):
     trace = agent(*(weka(100_000 + 640 * n, range(1562 + 10 * n)) for n in range(20)))
-    config, written, spend = configure(trace=jsonl(tmp_path, [trace])), [], RandomText._spend
+    config, written, spend = configure(trace=jsonl(tmp_path, [trace])), [], RandomText._pause_if_due
     (job,), writer = Source(config, WORDS), Writer(config, WORDS)
-    monkeypatch.setattr(RandomText, "_spend", lambda *args: written.append(args[1]) or spend(*args))
+    monkeypatch.setattr(RandomText, "_pause_if_due", lambda *args: written.append(args[1]) or spend(*args))
     conversation, sizes = writer.conversation(job), []
 
     def reply(request):

@@ -13,7 +13,7 @@ from llm_users.config.secrets import is_hub_url
 from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
-    from llm_users.clients.survey import Survey
+    from llm_users.clients.inspection import ServerInspector
 
 _ROUTE = re.compile(r"/((chat/)?completions|responses|messages|embeddings|rerank|audio/transcriptions)$")
 _VERSION = re.compile(r"/v\d+(alpha|beta)?\d*(/openai)?$")
@@ -34,15 +34,15 @@ class OpenAiLike(Adapter):
         path = target_address(target).path
         return path if path.endswith("/invocations") else api_path(target) + self.route
 
-    def check(self, survey: "Survey") -> ServerInfo:
-        target, base = survey.target, api_path(survey.target)
+    def check(self, inspector: "ServerInspector") -> ServerInfo:
+        target, base = inspector.target, api_path(inspector.target)
         root = _VERSION.sub("", base)
-        listed = survey.first_page(f"{base}/models", "data", health=f"{root}/health").get("data")
+        listed = inspector.first_page(f"{base}/models", "data", health=f"{root}/health").get("data")
         entries = [each for each in (listed if isinstance(listed, list) else ()) if isinstance(each, dict)]
         server = _choose_model(
             target, {each["id"]: each for each in entries if isinstance(each.get("id"), str)}
         )
-        is_tgi = server.max_total_tokens is None and _read_limits(survey, root, server)
+        is_tgi = server.max_total_tokens is None and _read_limits(inspector, root, server)
         address = target_address(target)
         if target.ignore_eos and (is_tgi or address.host in _STRICT_HOSTS or is_hub_url(address.origin)):
             verb = "cannot" if is_tgi else "may not be able to"
@@ -50,7 +50,7 @@ class OpenAiLike(Adapter):
         pages = [f"{root}/metrics", f"{root}/v1/metrics", f"{root}/prometheus/metrics"]
         # Reading trtllm-serve's /metrics takes its figures away from whoever else collects them.
         is_trtllm = any(each.get("owned_by") == "tensorrt_llm" for each in entries)
-        server.metrics_url = survey.metrics_url(*(reversed(pages) if is_trtllm else pages))
+        server.metrics_url = inspector.metrics_url(*(reversed(pages) if is_trtllm else pages))
         return server
 
 
@@ -73,13 +73,13 @@ def _choose_model(target: Target, models: dict[str, WireObject]) -> ServerInfo:
     return server
 
 
-def _read_limits(survey: "Survey", root: str, server: ServerInfo) -> bool:
+def _read_limits(inspector: "ServerInspector", root: str, server: ServerInfo) -> bool:
     """From llama.cpp's /props, or the /info of TGI and TEI. True if it is one of the last two."""
-    settings = survey.json(f"{root}/props").get("default_generation_settings")
+    settings = inspector.json(f"{root}/props").get("default_generation_settings")
     if isinstance(settings, dict):
         server.max_total_tokens = positive(settings.get("n_ctx"))
         return False
-    info = survey.json(f"{root}/info")
+    info = inspector.json(f"{root}/info")
     stated = positive(info.get("max_input_tokens") or info.get("max_input_length"))
     server.max_input_tokens = stated or server.max_input_tokens
     server.max_total_tokens = positive(info.get("max_total_tokens"))
@@ -132,6 +132,6 @@ class Usage(msgspec.Struct, gc=False):
 
 
 def _stated(*counts: Any) -> int | None:
-    """The largest, as a gateway may fill with zeros the names that its backend does not use."""
+    """The largest count, as a gateway may send 0 for the fields that its backend does not use."""
     stated: list[int] = [count for count in counts if count is not None]
     return max(stated) if stated else None

@@ -18,7 +18,7 @@ from llm_users.clients.json_codec import (
 from llm_users.clients.media_parts import image_url
 from llm_users.clients.reply import Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.messages import Message, arguments_of, text_of
@@ -44,7 +44,7 @@ class Messages(OpenAiLike):
             ours["x-api-key"] = given["authorization"].removeprefix("Bearer ")
         return {name: value for name, value in ours.items() if name not in given}
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         attachments = Attachments()
         system, turns = _turns(request.as_messages(), attachments)
         ours = {
@@ -61,7 +61,7 @@ class Messages(OpenAiLike):
             body["tool_choice"] = _tool_choice(body["tool_choice"])
         reply.limit = positive(body.get("max_tokens")) or reply.limit
         encoded = attachments.encode(body)
-        return Call(to.path, encoded, Parser(reply), body.get("model"), to.headers, fast_path=FAST_PATH)
+        return HttpCall(to.path, encoded, Parser(reply), body.get("model"), to.headers, fast_path=FAST_PATH)
 
 
 def _tool(tool: WireObject) -> WireObject:

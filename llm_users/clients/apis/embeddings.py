@@ -12,12 +12,12 @@ from llm_users.clients.apis._openai import OpenAiLike, Usage
 from llm_users.clients.failures import Failure
 from llm_users.clients.json_codec import NoStream, decoder, encode_json, error_or_unexpected, overlay
 from llm_users.clients.reply import Reply
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
-    from llm_users.clients.survey import Survey
+    from llm_users.clients.inspection import ServerInspector
 
 _VECTOR = re.compile(rb'[\[\s]+-?\d|"[^"]')
 
@@ -26,7 +26,7 @@ class Embeddings(OpenAiLike):
     name, route, takes = "openai-embeddings", "/embeddings", "texts"
     streams = has_output = ignore_eos = False
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         return _call(to, request, reply, {"model": request.model or to.model, "input": request.texts})
 
 
@@ -36,7 +36,7 @@ class Rerank(OpenAiLike):
     name, route, takes = "rerank", "/rerank", "query and texts"
     streams = has_output = ignore_eos = False
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         ours = {"model": request.model or to.model, "query": request.prompt, "documents": request.texts}
         return _call(to, request, reply, ours)
 
@@ -47,25 +47,25 @@ class TeiRerank(Adapter):
     name, route, takes = "tei-rerank", "/rerank", "query and texts"
     streams = has_output = ignore_eos = False
 
-    def check(self, survey: "Survey") -> ServerInfo:
-        root = self.full_path(survey.target).removesuffix(self.route)
-        info = survey.first_page(f"{root}/info", "model_id", health=f"{root}/health")
+    def check(self, inspector: "ServerInspector") -> ServerInfo:
+        root = self.full_path(inspector.target).removesuffix(self.route)
+        info = inspector.first_page(f"{root}/info", "model_id", health=f"{root}/health")
         served = info["model_id"] if isinstance(info.get("model_id"), str) else None
         return ServerInfo(
-            model=survey.target.model or served,
+            model=inspector.target.model or served,
             tokenizer_hint=None if not served or served.startswith("/") else served,
             max_input_tokens=positive(info.get("max_input_length")),
-            metrics_url=survey.metrics_url(f"{root}/metrics"),
+            metrics_url=inspector.metrics_url(f"{root}/metrics"),
         )
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         return _call(to, request, reply, {"query": request.prompt, "texts": request.texts})
 
 
-def _call(to: Destination, request: Request, reply: Reply, ours: WireObject) -> Call:
+def _call(to: Destination, request: Request, reply: Reply, ours: WireObject) -> HttpCall:
     body, texts = overlay(ours, to.params_of(request)), len(request.texts or ())
     parser = Parser(reply, texts, positive(body.get("top_n")) or texts, ranks="query" in ours)
-    return Call(to.path, encode_json(body), parser, body.get("model"))
+    return HttpCall(to.path, encode_json(body), parser, body.get("model"))
 
 
 class _Result(msgspec.Struct, gc=False):

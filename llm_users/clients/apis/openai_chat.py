@@ -18,7 +18,7 @@ from llm_users.clients.json_codec import (
 from llm_users.clients.media_parts import chat_part
 from llm_users.clients.reply import Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.datatypes.messages import text_of
 from llm_users.datatypes.record import GAVE_UP
 from llm_users.datatypes.request import Request
@@ -35,7 +35,7 @@ class Chat(OpenAiLike):
     chat = tools = True
     media = frozenset({"image", "audio"})
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         params, attachments = to.params_of(request), Attachments()
         messages = [
             said | {"content": [chat_part(part, attachments) for part in said["content"]]}
@@ -48,17 +48,19 @@ class Chat(OpenAiLike):
         limit = "max_completion_tokens" if is_new else "max_tokens"
         ours = {"messages": messages, "tools": request.tools or None, limit: request.max_tokens}
         body = _body(to, request, reply, ours)
-        return Call(to.path, attachments.encode(body), Parser(reply), body.get("model"), fast_path=FAST_PATH)
+        return HttpCall(
+            to.path, attachments.encode(body), Parser(reply), body.get("model"), fast_path=FAST_PATH
+        )
 
 
 class Completions(OpenAiLike):
     name, route = "openai-completions", "/completions"
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         prompt = request.as_text()
         body = _body(to, request, reply, {"prompt": prompt, "max_tokens": request.max_tokens})
         parser = Parser(reply, prompt if body.get("echo") else "")
-        return Call(to.path, encode_json(body), parser, body.get("model"), fast_path=FAST_PATH)
+        return HttpCall(to.path, encode_json(body), parser, body.get("model"), fast_path=FAST_PATH)
 
 
 def _body(to: Destination, request: Request, reply: Reply, ours: WireObject) -> WireObject:

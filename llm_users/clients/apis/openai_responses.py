@@ -19,7 +19,7 @@ from llm_users.clients.json_codec import (
 from llm_users.clients.media_parts import chat_part
 from llm_users.clients.reply import Kind, Reply, ToolCall
 from llm_users.clients.wire.fast_path import FastPath
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.datatypes.messages import Message, text_of
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import WireObject
@@ -43,7 +43,7 @@ class Responses(OpenAiLike):
     chat = tools = True
     media = frozenset({"image", "audio"})
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         attachments = Attachments()
         ours = {
             "model": request.model or to.model,
@@ -58,7 +58,9 @@ class Responses(OpenAiLike):
         if isinstance(body.get("tool_choice"), dict):
             body["tool_choice"] = _flat(body["tool_choice"])
         reply.limit = positive(body.get("max_output_tokens")) or reply.limit
-        return Call(to.path, attachments.encode(body), Parser(reply), body.get("model"), fast_path=FAST_PATH)
+        return HttpCall(
+            to.path, attachments.encode(body), Parser(reply), body.get("model"), fast_path=FAST_PATH
+        )
 
 
 def _flat(tool: WireObject, **defaults: Any) -> WireObject:

@@ -13,7 +13,7 @@ from llm_users.clients.failures import Failure
 from llm_users.clients.json_codec import NoStream, decoder, encode_json, error_or_unexpected, overlay
 from llm_users.clients.media_parts import audio_format
 from llm_users.clients.reply import Reply
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.datatypes.messages import media_parts
 from llm_users.datatypes.request import Request
 
@@ -27,14 +27,14 @@ class Transcriptions(OpenAiLike):
     streams = ignore_eos = False
     media = frozenset({"audio"})
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         fields = overlay({"model": request.model or to.model}, to.params_of(request), {"stream": None})
         sound, extension, mime = _sound(request)
         form = b"".join(_field(name, value) for name, value in fields.items())
         form += _head(f'name="file"; filename="audio.{extension}"\r\nContent-Type: {mime}')
         parser = Parser(reply, is_plain=fields.get("response_format") in _PLAIN_FORMATS)
         body = [form, sound, f"\r\n--{_BOUNDARY}--\r\n".encode()]
-        return Call(to.path, body, parser, fields.get("model"), _HEADERS)
+        return HttpCall(to.path, body, parser, fields.get("model"), _HEADERS)
 
 
 def _sound(request: Request) -> tuple[bytes, str, str]:

@@ -12,14 +12,14 @@ from llm_users.clients.media_parts import text_with_images
 from llm_users.clients.net.address import Address, target_address
 from llm_users.clients.reply import Reply, Transport
 from llm_users.clients.wire.fast_path import FastPath
-from llm_users.clients.wire.http1 import Call, Headers
+from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.config import Target
 from llm_users.config.secrets import is_hub_url
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import WireObject
 
 if TYPE_CHECKING:
-    from llm_users.clients.survey import Survey
+    from llm_users.clients.inspection import ServerInspector
 
 FAST_PATH = FastPath(text=("text",), reads=("generated_text", "details", "error"))
 _OUR_SUFFIX = re.compile(r"/(v1|generate|generate_stream)$")
@@ -36,9 +36,9 @@ class Tgi(Adapter):
     name, stock, ignore_eos = "tgi", True, False
     media = frozenset({"image"})
 
-    def check(self, survey: "Survey") -> ServerInfo:
-        target, address = survey.target, base_address(survey.target)
-        info = survey.first_page(f"{address.path}/info", "model_id", health=f"{address.path}/health")
+    def check(self, inspector: "ServerInspector") -> ServerInfo:
+        target, address = inspector.target, base_address(inspector.target)
+        info = inspector.first_page(f"{address.path}/info", "model_id", health=f"{address.path}/health")
         served = info.get("model_id") if isinstance(info.get("model_id"), str) else None
         hosted = address.path.partition("/models/")[2] or None
         server = ServerInfo(
@@ -47,7 +47,7 @@ class Tgi(Adapter):
             max_input_tokens=positive(info.get("max_input_tokens") or info.get("max_input_length")),
             max_total_tokens=positive(info.get("max_total_tokens")),
             ready=bool(served),  # TGI opens its port only once the model is loaded.
-            metrics_url=survey.metrics_url(f"{address.path}/metrics"),
+            metrics_url=inspector.metrics_url(f"{address.path}/metrics"),
         )
         if not served:
             server.notes.append(f"{address.url} has no /info, so its limits are not known.")
@@ -76,7 +76,7 @@ class Tgi(Adapter):
             return usual
         return _Fallback(usual, self.pool(self.destination(target, server)._replace(path=root)))
 
-    def call(self, to: Destination, request: Request, reply: Reply) -> Call:
+    def call(self, to: Destination, request: Request, reply: Reply) -> HttpCall:
         ours = {
             "max_new_tokens": request.max_tokens,
             "details": True,
@@ -88,7 +88,7 @@ class Tgi(Adapter):
         if not to.path.endswith(_ROUTES):
             body["stream"] = to.target.stream
         parser = Parser(reply, inputs if parameters.get("return_full_text") else "")
-        return Call(to.path, encode_json(body), parser, request.model, fast_path=FAST_PATH)
+        return HttpCall(to.path, encode_json(body), parser, request.model, fast_path=FAST_PATH)
 
 
 class _Fallback:

@@ -1,5 +1,5 @@
 /* llm_users.clients._reader: the work for each token, in C. hatch_build.py compiles this file, on Linux.
- * Each type has a twin in Python that says what its methods do, and tests hold each pair equal. */
+ * Each type has a Python version that says what its methods do, and tests check that both agree. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>

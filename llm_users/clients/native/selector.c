@@ -1,4 +1,4 @@
-/* Reads all the sockets that are ready. The twin of PythonSelector in net/reader.py. */
+/* Reads all the sockets that are ready. The C version of PythonSelector in net/reader.py. */
 
 typedef struct {
     PyObject_HEAD

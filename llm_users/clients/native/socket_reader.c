@@ -1,4 +1,4 @@
-/* Reads one socket. The twin of PythonSocketReader in net/reader.py. */
+/* Reads one socket. The C version of PythonSocketReader in net/reader.py. */
 
 enum { MOST_HELD = 16 };
 

@@ -1,4 +1,4 @@
-/* Matches plain token events. The twin of PythonTemplate in wire/fast_path.py. */
+/* Matches plain token events. The C version of PythonTemplate in wire/fast_path.py. */
 
 enum { TEXT, SAME_TEXT, STRING, NUMBER };
 

@@ -12,7 +12,7 @@ from llm_users.clients.failures import Failure, os_failure
 from llm_users.clients.net.poller import poller
 from llm_users.clients.net.reader import SMALL_READ, Found, SocketReader
 from llm_users.clients.net.tls import Tls
-from llm_users.clients.net.writer import Writer
+from llm_users.clients.net.writer import SocketWriter
 from llm_users.clients.reply import LateRead, Reply
 from llm_users.clients.wire.fast_path import Match
 from llm_users.datatypes.record import TOUCHED_MS
@@ -20,11 +20,11 @@ from llm_users.limits import MIB, REPLY_BYTES
 
 _LATE = TOUCHED_MS / 1000
 _FAST_READS = 256
-"""Then one read takes the general path, which holds the reply to its limit."""
+"""After this many reads on the fast path, one takes the general path, which checks the reply's size."""
 _FIRST_FAST_READS = 16
-"""Fewer while the pace of tokens is unknown, which the general path also finds."""
+"""The same while the gap between tokens is still unknown, as only the general path measures it."""
 _FEW_TOKENS = 4
-"""Too few to be buffering, so TCP is not asked about them: catching up must cost little."""
+"""A late read of no more tokens than this is not buffering, so its TCP segments are not counted."""
 _LONGEST_BACKLOG = 16
 _ACK_DELAY = (0.038, 0.052)
 _SIOCOUTQ = 0x5411
@@ -65,7 +65,7 @@ class Connection:
     ) -> None:
         self._sock, self._tls, self._on_close = sock, tls, on_close
         self._reader = SocketReader(sock, tls.decrypt if tls else None)
-        self._writer = Writer(sock, tls.encrypt if tls else None, self._write_failed)
+        self._writer = SocketWriter(sock, tls.encrypt if tls else None, self._write_failed)
         self._floor = monotonic()
         """No byte that is still to be read can have come before this."""
         self._merges = 0
@@ -79,7 +79,7 @@ class Connection:
         self.setup = 0.0
         """The seconds that it took to open."""
         self._backlog: list[Any] = []
-        """Reads that were made on time, and that nobody is in a hurry to have parsed."""
+        """Reads that were made on time, and whose parsing was put off. See `Reply.unhurried`."""
         self._poller = poller()
         self._poller.add(self, self._reader, sock.fileno())
         self.session = open_session(self)
@@ -166,7 +166,7 @@ class Connection:
             self._reader.expect(match, reply.times, reply.ungathered, reads)
 
     def _took_several(self, count: int) -> None:
-        """Tokens met in one read on the fast path. The last of them has its own time."""
+        """Several tokens came in one read on the fast path. Only the last has its true time."""
         reply = self.reply
         assert reply is not None
         first, self._floor = len(reply.times) - count, reply.times[-1]

@@ -90,12 +90,12 @@ class Dialer:
         if not isinstance(found, OSError):
             return list(dict.fromkeys(found))
         if not self._places:
-            _socket.socket().close()  # With no file to spare, the resolver blames the name.
+            _socket.socket().close()  # Raises if out of files, which the resolver reports as a bad name.
             raise found
         return self._places
 
     def _in_turn(self, places: list[Place]) -> list[Place]:
-        """The order in which to try them. Those of one family take turns: another's are the same hosts."""
+        """The order to try addresses in. Only one family rotates, as IPv4 and IPv6 lead to the same hosts."""
         now = time.monotonic()
         usable = [place for place in places if self._avoided.get(place, 0) < now] or places
         family = self._family if any(place[0] == self._family for place in usable) else usable[0][0]

@@ -14,7 +14,7 @@ from llm_users.clients.net.dial import Dialer
 from llm_users.clients.net.pool import Pool
 from llm_users.clients.reply import Reply
 from llm_users.clients.wire.fast_path import Match
-from llm_users.clients.wire.http1 import Call, Response
+from llm_users.clients.wire.http1 import HttpCall, Response
 from llm_users.config import Target
 from llm_users.config.secrets import credentials
 from llm_users.datatypes.request import Request
@@ -26,7 +26,7 @@ _FIND_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]").search
 
 
 def http_pool(
-    target: Target, address: Address, call: Callable[[Request, Reply], Call], anonymous: bool = False
+    target: Target, address: Address, call: Callable[[Request, Reply], HttpCall], anonymous: bool = False
 ) -> Pool:
     """The transport for an HTTP API, whose `call(request, reply)` says what to send."""
     dialer = Dialer(target, address)

@@ -1,4 +1,4 @@
-"""Decides when sockets are read and timed requests leave, and notices when this process was not looking."""
+"""Decides when sockets are read and timed requests are sent, and notices when this process was paused."""
 
 import heapq
 import math
@@ -24,7 +24,7 @@ _BUSY_TICK = 0.002
 _BUSY_STREAMS = 32
 _BUSY_GAP = 0.01
 _LEAST_FOR_OTHERS = 0.0015
-"""Between two ticks, however long the first took, or reading would leave no time for sending."""
+"""The least time between two ticks, so that reading always leaves time for sending."""
 _PARSE_EVERY = 0.025
 _CLOCK_STEP = 0.00005
 
@@ -51,10 +51,10 @@ class Poller:
         self.token_gap = 0.0
         """The mean gap in the latest stream that had kernel times."""
         self.busy = False
-        """Only the timer polls, as waking for each token costs more than reading it. A token that waits
-        keeps its kernel time, and it waits only where it cannot meet the next one."""
+        """Under high load only the timer polls, as waking for each token costs more than reading it.
+        A token keeps its kernel time while it waits, and ticks are much shorter than the gaps of tokens."""
         self.unparsed: deque[Polled] = deque()
-        """Those with a backlog. Parsing many in a row costs less than waking up for each."""
+        """The connections with unparsed reads. Parsing many in a row costs less than waking up for each."""
         self._open, self._next = 0, math.inf
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
@@ -180,7 +180,7 @@ _thread: Any = get_original("_thread", "_local")()
 
 
 def poller() -> Poller:
-    """That of this thread: `query_llm` may be called from several."""
+    """This thread's poller, as `query_llm` may be called from several threads."""
     try:
         found: Poller = _thread.poller
     except AttributeError:

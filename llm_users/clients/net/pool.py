@@ -18,7 +18,7 @@ from llm_users.clients.reply import Reply
 from llm_users.datatypes.request import Request
 
 _SPARE_CHECK = 0.05
-_SPARE_PATIENCE = 10.0
+_SPARE_TIMEOUT = 10.0
 _SPARES_AT_A_TIME = 16
 
 
@@ -36,7 +36,7 @@ class Pool:
         self._open_session, self._encode = open_session, encode
         self._idle: dict[Connection, None] = {}
         self._spare = 0
-        self._keeper: Any = None
+        self._spare_opener: Any = None
         self._closed = False
 
     def run(self, request: Request, reply: Reply) -> None:
@@ -51,19 +51,19 @@ class Pool:
 
     def keep_spare(self, count: int) -> None:
         self._spare = count
-        if count and not self._keeper:
-            self._keeper = gevent.spawn(self._keep)
+        if count and not self._spare_opener:
+            self._spare_opener = gevent.spawn(self._open_spares)
 
     def close(self) -> None:
         self._closed, self._spare = True, 0
-        if self._keeper:
-            self._keeper.kill(block=False)
+        if self._spare_opener:
+            self._spare_opener.kill(block=False)
         for connection in list(self._idle):
             connection.close()
 
     def _take(self, reply: Reply, fresh: bool) -> Connection:
         if self._idle and not fresh:
-            # The latest one, so that the others may time out; unless each leads to another host.
+            # Take the newest, so that the others can time out. With several addresses, take each in turn.
             if not self._dialer.spreads:
                 return self._idle.popitem()[0]
             del self._idle[connection := next(iter(self._idle))]
@@ -74,11 +74,11 @@ class Pool:
         reply.connect, reply.now = connection.setup, max(reply.now, poller().watched_until())
         return connection
 
-    def _open(self, patience: float, failure: Failure) -> tuple[Connection, float]:
-        """Also gives the seconds of it that were our doing, and so are no part of `setup`."""
+    def _open(self, timeout: float, failure: Failure) -> tuple[Connection, float]:
+        """A new connection, and the seconds that it waited behind our other TLS handshakes."""
         began = monotonic()
         gevent.get_hub().loop.update_now()
-        with gevent.Timeout(min(max(patience, 0.001), 86400), failure):
+        with gevent.Timeout(min(max(timeout, 0.001), 86400), failure):
             sock, tls = self._dialer.dial()
         connection = Connection(sock, tls, self._open_session, self._forget)
         queued = tls.queued if tls else 0.0
@@ -122,7 +122,7 @@ class Pool:
             connection.reused = True
             self._idle[connection] = None
 
-    def _keep(self) -> None:
+    def _open_spares(self) -> None:
         while self._spare:
             missing = min(self._spare - len(self._idle), _SPARES_AT_A_TIME)
             opening = [gevent.spawn(self._open_spare) for _ in range(missing)]
@@ -131,7 +131,7 @@ class Pool:
 
     def _open_spare(self) -> bool:
         try:
-            self._put_back(self._open(_SPARE_PATIENCE, Failure(failures.TIMEOUT, ""))[0])
+            self._put_back(self._open(_SPARE_TIMEOUT, Failure(failures.TIMEOUT, ""))[0])
         except Failure:
             return False  # A request will meet the same fault, and report it.
         return True

@@ -1,4 +1,4 @@
-"""Reads sockets with the kernel's times, and plain tokens without a parser. `native/` has the twins."""
+"""Reads sockets with kernel timestamps, and plain tokens without a parser. `native/` does the same in C."""
 
 import _socket
 import struct
@@ -39,7 +39,7 @@ class PythonSocketReader:
         self._match, self._times, self._text, self._left = match, times, text, reads
 
     def gather(self) -> None:
-        """Bring `times` and `text` up to date. Only the twin holds tokens back, until this or `forget`."""
+        """Bring `times` and `text` up to date. Only the C reader buffers tokens, until this or `forget`."""
 
     def forget(self) -> None:
         """Expect no more tokens, and let go of their reply."""

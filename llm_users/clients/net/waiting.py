@@ -14,7 +14,7 @@ _SECOND_LOOK = 0.002
 
 
 def wait_for(reply: Reply, parse_backlog: Callable[[], None] = lambda: None) -> None:
-    """Or until `reply.wake` is taken away and called. No timer is touched for a token."""
+    """Block until the reply is done, or `reply.wake` is cleared and called. A token resets no timer."""
     looked_again = False
     try:
         while not reply.done:
@@ -34,9 +34,9 @@ def wait_for(reply: Reply, parse_backlog: Callable[[], None] = lambda: None) -> 
 
 
 def _sleep(reply: Reply, seconds: float) -> bool:
-    """For that long, or until it is woken. True if `reply.wake` was taken.
+    """Sleep for that long, or until woken. True if `reply.wake` was cleared.
 
-    An Event would do, at several times the cost.
+    An Event would do, at up to twice the cost.
     """
     hub = gevent.get_hub()
     waiter, timer = Waiter(hub), hub.loop.timer(seconds)

@@ -11,7 +11,7 @@ _SLICE = 512 * 1024
 """The most that is copied, encrypted and sent in one turn of the loop, so that no token waits for it."""
 
 
-class Writer:
+class SocketWriter:
     """What the socket cannot take now follows when it can. A body is never joined or copied whole."""
 
     __slots__ = ("_encrypt", "_on_error", "_pieces", "_sock", "_unsent", "_watcher")

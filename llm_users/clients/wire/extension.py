@@ -1,4 +1,4 @@
-"""The optional C extension. All that it does has a twin in Python, which `LLM_USERS_READER=python` picks."""
+"""The optional C extension. All of it exists in Python too, which `LLM_USERS_READER=python` picks."""
 
 import os
 from importlib import import_module

@@ -30,7 +30,7 @@ _JSON_PART = re.compile(rb'"((?:[^"\\]|\\.)*+)"(\s*:)?|(%s)|([{\[])|[}\]]' % _NU
 
 
 class PythonTemplate:
-    """An event as literal parts with a hole between each two. `native/template.c` has its twin."""
+    """An event as literal parts with a hole between each two. `native/template.c` is the C version."""
 
     __slots__ = ("_chunk",)
 

@@ -107,11 +107,11 @@ class Channel:
         self._h2.initiate_connection()
         self._h2.increment_flow_control_window(_WINDOW - _FIRST_WINDOW)
         self._bypass_h2 = bypass_h2
-        self._greeted = self._in_header_block = False
-        self._stream = self._left_open = self._owed = 0
+        self._has_settings = self._in_header_block = False
+        self._stream = self._left_open = self._credit_owed = 0
         self._plain_stream = -1
-        self._torn_frame = b""
-        self._torn_message = bytearray()
+        self._partial_frame = b""
+        self._partial_message = bytearray()
         self._upload: memoryview | None = None
         self._headers: dict[Any, Any] = {}
 
@@ -122,7 +122,7 @@ class Channel:
     def start(self, headers: Sequence[tuple[bytes, bytes]], call: Call, reply: Reply) -> None:
         """Send one message as the whole of a call."""
         self._call, self._reply, self._headers = call._replace(message=b""), reply, {}
-        self._torn_message.clear()
+        self._partial_message.clear()
         self._stream = self._h2.get_next_available_stream_id()
         try:
             self._h2.send_headers(self._stream, headers)
@@ -137,8 +137,8 @@ class Channel:
         """
         self._reset(self._left_open)
         self._left_open = self._stream
-        crowded = self._h2.remote_settings.max_concurrent_streams < 2
-        if self._reply.failure is not None or self._upload is not None or crowded:
+        one_stream_only = self._h2.remote_settings.max_concurrent_streams < 2
+        if self._reply.failure is not None or self._upload is not None or one_stream_only:
             self._reset(self._stream)
         self._stream, self._plain_stream, self._upload = 0, -1, None
         del self._call, self._reply
@@ -153,19 +153,19 @@ class Channel:
             self._h2.send_data(self._stream, bytes(piece), end_stream=not rest)
             self._upload = rest or None
         data = self._h2.data_to_send()
-        if self._owed > _TOP_UP:
-            data += _FRAME.pack(4 << 8 | _WINDOW_UPDATE, 0, 0) + self._owed.to_bytes(4)
-            self._owed = 0
+        if self._credit_owed > _TOP_UP:
+            data += _FRAME.pack(4 << 8 | _WINDOW_UPDATE, 0, 0) + self._credit_owed.to_bytes(4)
+            self._credit_owed = 0
         return data
 
     def feed(self, chunk: bytes | memoryview) -> bool:
         """Read bytes from the server, and say whether `outgoing` may have something new."""
-        data = self._torn_frame + chunk
+        data = self._partial_frame + chunk
         at, size, answer, plain = 0, len(data), False, False
         while size - at >= 9:
             word, flags, stream = _FRAME.unpack_from(data, at)
             length, kind = word >> 8, word & 0xFF
-            if not self._greeted and (kind != _SETTINGS or length > _MAX_FRAME):
+            if not self._has_settings and (kind != _SETTINGS or length > _MAX_FRAME):
                 hint = "That port speaks HTTP: use http://, or Triton's gRPC port, which is usually 8001"
                 raise ProtocolFailure(hint if data[:5] == b"HTTP/" else "The reply is not HTTP/2")
             if length > _MAX_FRAME:
@@ -174,15 +174,15 @@ class Channel:
             if end > size:
                 break
             if stream == self._plain_stream and kind == _DATA and not flags and not self._in_header_block:
-                self._owed += length
+                self._credit_owed += length
                 plain = self._read_body(data[at + 9 : end])
             else:
                 self._read_frame(kind, flags, data[at:end])
                 answer, plain = True, False
             at = end
-        self._torn_frame = data[at:]
+        self._partial_frame = data[at:]
         self.after_token = plain and at == size and not (self._reply.done or self._reply.on_token)
-        return answer or self._owed > _TOP_UP
+        return answer or self._credit_owed > _TOP_UP
 
     def match(self, data: bytes) -> tuple[int, bytes] | None:
         """The fast path's `Match`. It takes whole DATA frames of one message each."""
@@ -200,7 +200,7 @@ class Channel:
                 text + data[start + len(before) : at - len(after)].decode(errors="replace"),
             )
             if at == len(data):
-                self._owed += at - 9 * count
+                self._credit_owed += at - 9 * count
                 return count, text.encode()
         return None
 
@@ -214,31 +214,35 @@ class Channel:
 
     def _read_body(self, data: bytes) -> bool:
         """True if `data` was one message with a plain token."""
-        reply, call, torn = self._reply, self._call, self._torn_message
+        reply, call, partial = self._reply, self._call, self._partial_message
         if reply.done:
             return False
         try:
-            if not torn and 5 <= len(data) <= call.limit and _PREFIX.unpack_from(data) == (0, len(data) - 5):
+            if (
+                not partial
+                and 5 <= len(data) <= call.limit
+                and _PREFIX.unpack_from(data) == (0, len(data) - 5)
+            ):
                 text = call.parser.message(data[5:])
                 return text is not None and self._learn(data, text)
-            torn += data
-            while len(torn) >= 5 and not reply.done:
-                compressed, size = _PREFIX.unpack_from(torn)
+            partial += data
+            while len(partial) >= 5 and not reply.done:
+                compressed, size = _PREFIX.unpack_from(partial)
                 if compressed:
                     raise Failure(failures.BAD_REPLY, "A message is compressed, which was not asked for")
                 if size > call.limit:
                     raise Failure(failures.TOO_LARGE, f"A gRPC message is over {call.limit // MIB} MiB")
-                if len(torn) < 5 + size:
+                if len(partial) < 5 + size:
                     break
-                message = bytes(memoryview(torn)[5 : 5 + size])
-                del torn[: 5 + size]
+                message = bytes(memoryview(partial)[5 : 5 + size])
+                del partial[: 5 + size]
                 call.parser.message(message)
         except Failure as failure:
             reply.fail(failure)
         return False
 
     def _read_frame(self, kind: int, flags: int, frame: bytes) -> None:
-        self._greeted = True
+        self._has_settings = True
         if kind > _CONTINUATION:  # An extension's frame is to be ignored, but h2 fails on some, as on ORIGIN.
             if self._in_header_block:
                 raise ProtocolFailure("Broken HTTP/2: another frame interrupts the headers")
@@ -279,7 +283,7 @@ class Channel:
             check_headers(self._headers)
         elif isinstance(event, events.StreamEnded) and not self._reply.done:
             check_status(self._headers)
-            if self._torn_message:
+            if self._partial_message:
                 raise Failure(failures.STREAM_CUT, "The call ended in the middle of a message")
             self._call.parser.end()
             self._reply.end()

@@ -43,7 +43,7 @@ class Parser(Protocol):
         """A whole body that was not a stream of events."""
 
 
-class Call(msgspec.Struct):
+class HttpCall(msgspec.Struct):
     path: str
     """From the root: it includes the URL's prefix."""
     body: bytes | list[bytes] | None
@@ -69,7 +69,7 @@ class Response:
     on_status = on_chunk_header = on_chunk_complete = None
     """httptools looks these up for each response, and is slow to find that one is missing."""
 
-    def __init__(self, call: Call, reply: Reply, origin: str) -> None:
+    def __init__(self, call: HttpCall, reply: Reply, origin: str) -> None:
         self._call, self.reply, self._origin = call, reply, origin
         self._headers: Headers = {}
         self._status = 0
@@ -84,7 +84,7 @@ class Response:
         self._http: Any = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> Match | None:
-        """If `data` ends with a plain token in a chunk of its own, gives what matches the like of it."""
+        """If `data` ends with a plain token in a chunk of its own, gives a Match for such tokens."""
         self._token_event = None
         try:
             self._http.feed_data(data)
@@ -194,7 +194,7 @@ class Response:
         self._token_event = chunk if self._events.feed(chunk) else None
 
     def _events_for(self, chunk: bytes) -> EventParser | None:
-        """What splits a body that begins so. None for a document."""
+        """The event parser for a body that starts with this chunk. None if it is not a stream."""
         label, start = self._headers.get(b"content-type", b"").lower(), chunk.lstrip()[:1]
         if self._call.body is None:
             return None

@@ -153,7 +153,7 @@ class ServerConnection:
         return b"".join(parts), ended
 
     def _break(self) -> None:
-        # Not at once: whoever is writing must not be told of the loss in the middle of that.
+        # Drop it on the loop's next turn, so that no callback runs in the middle of a write.
         self.broken = True
         self.loop.call_at(0, self._drop)
 

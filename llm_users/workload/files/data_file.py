@@ -1,4 +1,4 @@
-"""What traces and prompt files share: their records, and an account of all that is not used as it stands."""
+"""What traces and prompt files share: reading records, and warning of those skipped or corrected."""
 
 import re
 import unicodedata
@@ -25,7 +25,7 @@ Fields = UserData
 CHECKED_RECORDS = 5000
 """A bad record among the first is an error, before any load. A later one must not end a long run."""
 _MOST_UNUSED = 30
-_A_LENGTH = re.compile(r"^(?!input|prompt|total).*(tokens|len|length)$")
+_LIKE_AN_OUTPUT_LENGTH = re.compile(r"^(?!input|prompt|total).*(tokens|len|length)$")
 
 
 class BadRecord(Exception):
@@ -33,7 +33,7 @@ class BadRecord(Exception):
 
 
 class Ambiguous(BadRecord):
-    """A doubt about how the whole file is spelt, which skipping a record would not settle."""
+    """The file's numbers or dates can be read in two ways. Skipping the record would not help."""
 
 
 class Unusable(Exception):
@@ -44,13 +44,13 @@ class Records(Protocol):
     """A table, or JSON."""
 
     dots_may_group: bool
-    """Whether `1.234` could be a thousand and more, as in a spreadsheet with decimal commas."""
+    """Whether `1.234` could mean 1234, as in a spreadsheet with decimal commas."""
 
     def names(self) -> tuple[int, list[str]]:
         """The line of the header or the first record, and its names as they are written."""
 
     def entries(self) -> Iterator[Entry]:
-        """The records, each still to be parsed, so that passing one over is cheap."""
+        """The records, each still to be parsed, so that skipping one is cheap."""
 
     def record(self, entry: Entry) -> UserData:
         """The values, by their names as they are written."""
@@ -67,7 +67,7 @@ def field_name(written: str) -> str:
 
 
 def as_key(value: Any) -> str:
-    """An id that joins records, however a spreadsheet or an editor has written it."""
+    """An id that links records, normalised, as a spreadsheet may save 7 as 7.0."""
     return unicodedata.normalize("NFC", str(value)).strip().removesuffix(".0")
 
 
@@ -125,11 +125,11 @@ class DataFile:
         if unused := self.unused.copy():
             verb = "are" if len(unused) > 1 else "is"
             notes.append(f"{', '.join(map(shown, unused.values()))} {verb} not used")
-            if any(map(_A_LENGTH.match, unused)):
+            if any(map(_LIKE_AN_OUTPUT_LENGTH.match, unused)):
                 notes[-1] += "; if one is the reply's length, name it output_tokens"
         return [*self._file.warnings, *(f"{self.path.name}: {note}." for note in notes)]
 
-    def _leave_unused(self, names: Iterable[str]) -> None:
+    def _note_unused(self, names: Iterable[str]) -> None:
         for name in names:
             if len(self.unused) < _MOST_UNUSED:
                 self.unused.setdefault(field_name(name), name)

@@ -59,10 +59,10 @@ def next_turn(messages: list[Message]) -> Turn:
 class Dialogues:
     """Reads the messages of one file, and refuses what `api` cannot take."""
 
-    def __init__(self, folder: Path, api: Api | None, leave_unused: Callable[[Iterable[str]], None]) -> None:
+    def __init__(self, folder: Path, api: Api | None, note_unused: Callable[[Iterable[str]], None]) -> None:
         self._folder = folder
         self._api = api
-        self._leave_unused = leave_unused
+        self._note_unused = note_unused
 
     def tools(self, written: Any) -> str | None:
         if not (tools := as_list(written)):
@@ -103,7 +103,7 @@ class Dialogues:
                 said[key] = as_text(value, key)
         if calls := as_list(take(fields, "toolcalls")):
             said["tool_calls"] = _tool_calls(calls)
-        self._leave_unused(untaken(record, fields))
+        self._note_unused(untaken(record, fields))
         return said
 
     def content(self, written: Any, name: str = "a turn's text") -> str | list[Any]:
@@ -119,10 +119,10 @@ class Dialogues:
                     parts.append(self.media("image" if kind == "image" else "audio", source_of(part)))
                 inner = part.get("image_url")
                 if "detail" in (inner if isinstance(inner, dict) else part):
-                    self._leave_unused(["detail"])
+                    self._note_unused(["detail"])
             elif isinstance(part.get("text"), str):
                 parts.append({"type": "text", "text": as_text(part["text"], name)})
-                self._leave_unused(part.keys() - {"type", "text"})
+                self._note_unused(part.keys() - {"type", "text"})
             else:
                 raise Unusable("with a part that is not text, an image or audio")
         return parts if any(map(media_kind, parts)) else text_of({"content": parts})

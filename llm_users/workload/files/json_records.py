@@ -76,7 +76,7 @@ class JsonRecords:
 
     def _decode_line(self, place: int, line: int, text: str) -> Any:
         if place >= CHECKED_RECORDS:
-            with suppress(ValueError, RecursionError):  # The slower decoder forgives more.
+            with suppress(ValueError, RecursionError):  # The slower decoder below accepts more.
                 return msgspec.json.decode(text)
         try:
             return _DECODER.decode(text)
@@ -99,7 +99,7 @@ class JsonRecords:
     def _values(self) -> Iterator[Entry]:
         """Holds little more than one record of the text, whatever its lines are like."""
         chunks, places = self._file.chunks(), count()
-        text, at, line = _read_on("", chunks, len(self.start)), 0, 1
+        text, at, line = _read_more("", chunks, len(self.start)), 0, 1
         if opening := _ARRAY.match(text):
             at, line = opening.end(), 1 + opening[0].count("\n")
         closed = False
@@ -118,7 +118,7 @@ class JsonRecords:
                 if unfinished and len(text) - at > PROMPT_BYTES:
                     cause = f"a record is over {PROMPT_BYTES // MIB} MiB; shorten it"
                     raise self._file.error(here, cause) from None
-                if unfinished and len(longer := _read_on(text[at:], chunks)) > len(text) - at:
+                if unfinished and len(longer := _read_more(text[at:], chunks)) > len(text) - at:
                     text, at = longer, 0
                     continue
                 if start < len(text):
@@ -138,7 +138,7 @@ class JsonRecords:
             at, line = end, here + text.count("\n", start, end)
 
 
-def _read_on(text: str, chunks: Iterator[str], least: int = 0) -> str:
+def _read_more(text: str, chunks: Iterator[str], least: int = 0) -> str:
     """Doubles the text, so that a long record is parsed only a few times."""
     parts, wanted = [text], max(least, min(len(text), PROMPT_BYTES - len(text)))
     for chunk in chunks:

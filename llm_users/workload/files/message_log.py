@@ -44,7 +44,7 @@ class MessageLog(DataFile):
     def __init__(self, path: str | Path, api: Api | None) -> None:
         super().__init__(path)
         self._records = JsonRecords(self._file)
-        self._dialogues = Dialogues(self.path.parent, api, self._leave_unused)
+        self._dialogues = Dialogues(self.path.parent, api, self._note_unused)
         self._numbers = Numbers(dots_may_group=False)
 
     def check(self) -> None:

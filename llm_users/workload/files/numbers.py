@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them. The other rows tell whether `1,234` is one or a thousand."""
+"""Numbers as spreadsheets write them. The other rows tell whether `1,234` is 1.234 or 1234."""
 
 import math
 import re

@@ -67,7 +67,7 @@ class PromptFile(DataFile):
     def __init__(self, path: str | Path, api: Api | None) -> None:
         super().__init__(path)
         self._takes = api.takes if api else "prompt"
-        self._dialogues = Dialogues(self.path.parent, api, self._leave_unused)
+        self._dialogues = Dialogues(self.path.parent, api, self._note_unused)
         self._open()
         if self._is_table:
             list(self._sample(self._entries(), lambda entry: bool(self._parse(entry))))
@@ -129,7 +129,7 @@ class PromptFile(DataFile):
             job = self._generation(fields, entry)
         else:
             job = Job(0, [self._batch(fields, entry)])
-        self._leave_unused(untaken(record, fields))
+        self._note_unused(untaken(record, fields))
         return job
 
     def _generation(self, fields: Fields, entry: Entry) -> Job:

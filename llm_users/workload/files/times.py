@@ -1,4 +1,4 @@
-"""A trace's times, as whole microseconds on a scale of which only the differences matter."""
+"""A trace's times, as whole microseconds. Only the differences between them have a meaning."""
 
 import re
 import unicodedata

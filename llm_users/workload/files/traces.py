@@ -61,7 +61,7 @@ class TraceFile(DataFile):
         self._open()
         self._learn(list(self._sample(self._records.entries(), self._parse)))
         self._begun: Iterator[Row] | None = self._check()
-        """The reading that the check began, which the first iteration carries on."""
+        """The rows that `_check` began to read. The first iteration continues from them."""
 
     def __iter__(self) -> Iterator[Job]:
         rows, self._begun = self._begun or self._from_window_start(), None
@@ -150,7 +150,7 @@ class TraceFile(DataFile):
         return chain(*recent, entries)
 
     def _in_order(self, entries: Iterator[Entry]) -> Iterator[Row]:
-        """Sort within a sliding stretch of rows. Rows of equal time keep their order."""
+        """Sort within a sliding window of rows. Rows of equal time keep their order."""
         waiting: list[Row] = []
         released = latest = -math.inf
         most = self._format.sorted_rows
@@ -167,7 +167,7 @@ class TraceFile(DataFile):
                 if len(last_times) > LOOK_AHEAD:
                     last_times.popitem(last=False)
             if row.time < released:
-                self._too_late(row)
+                self._skip_out_of_order(row)
                 continue
             if row.time < latest and row.is_timed and row.key is None and self._format is not OWN:
                 self._count("put # into time order", (row.place, row.line, None))
@@ -180,7 +180,7 @@ class TraceFile(DataFile):
                 yield row
         yield from sorted(waiting)
 
-    def _too_late(self, row: Row) -> None:
+    def _skip_out_of_order(self, row: Row) -> None:
         far = f"more than {self._format.sorted_rows:,} rows out of time order"
         if row.place < 2 * CHECKED_RECORDS:
             raise self._file.error(row.line, f"the row is {far}; sort the file by time, oldest first")
@@ -200,7 +200,7 @@ class TraceFile(DataFile):
             raise Unusable("with no tokens in or out, as a failed request has")
         ids = _hash_ids(take(fields, "hashids") or [])
         if self._format is not OWN:
-            self._leave_unused(untaken(record, fields))
+            self._note_unused(untaken(record, fields))
         name = one_line(str(scenario or "")) or DEFAULT_SCENARIO
         return Row(time, entry[0], entry[1], *lengths, ids, name, is_timed, delay, key, follows)
 

@@ -89,7 +89,7 @@ class WekaFile(DataFile):
     def _decode(self, text: Raw | str, kind: type[T], what: str) -> T:
         try:
             keys = msgspec.json.decode(text, type=dict[str, Raw]).keys()
-            self._leave_unused(sorted(keys - _DESCRIPTIONS - {*kind.__struct_encode_fields__}))  # type: ignore[attr-defined]
+            self._note_unused(sorted(keys - _DESCRIPTIONS - {*kind.__struct_encode_fields__}))  # type: ignore[attr-defined]
             return msgspec.json.decode(text, type=kind, strict=False)
         except (ValueError, RecursionError) as error:
             raise BadRecord(

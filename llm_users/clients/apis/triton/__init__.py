@@ -12,17 +12,17 @@ from llm_users.clients.reply import Transport
 from llm_users.config import Target
 
 if TYPE_CHECKING:
-    from llm_users.clients.survey import Survey
+    from llm_users.clients.inspection import ServerInspector
 
 
 class TritonVllm(Adapter):
     name, backend = VLLM.api, VLLM
     grpc, stock, default_port = True, True, 8000
 
-    def check(self, survey: "Survey") -> ServerInfo:
+    def check(self, inspector: "ServerInspector") -> ServerInfo:
         from llm_users.clients.apis.triton.checks import check
 
-        return check(self.backend, self.destination(survey.target, ServerInfo()), survey.progress)
+        return check(self.backend, self.destination(inspector.target, ServerInfo()), inspector.progress)
 
     def transport(self, target: Target, server: ServerInfo) -> Transport:
         from llm_users.clients.apis.triton.checks import endpoint

@@ -94,7 +94,7 @@ class TextAnswer:
 
     def __init__(self, reply: Reply, prompt: str, excluded: bool, accumulates: bool) -> None:
         self.reply = reply
-        # A server that was told to leave the prompt out is believed, unless the repeat cannot be chance.
+        # If the server was told to leave the prompt out, look only for an echo too long to be chance.
         self._prompt = "" if excluded and len(prompt) < SURE_CHARS else prompt
         self._may_echo = bool(self._prompt)
         self._held: list[tuple[float, str]] = []
@@ -105,7 +105,7 @@ class TextAnswer:
         self._counted = self._events = 0
 
     def take(self, text: str, finish: str | None, inputs: int | None, outputs: int | None) -> bool:
-        """One response. True if it was a plain token, whose like may take the fast path."""
+        """One response. True if it was a plain token, so that others like it may take the fast path."""
         reply, plain = self.reply, False
         if self._so_far is not None and text:
             # U+FFFD at the end stands for the first bytes of a character, and is replaced in the next text.

@@ -36,14 +36,14 @@ Plan = Callable[[Request, Reply], Inference]
 
 class Backend(NamedTuple):
     api: str
-    marks: tuple[str, ...]
-    """The inputs by which its models are known."""
+    key_inputs: tuple[str, ...]
+    """The inputs that identify a model of this backend."""
     usual: ModelConfig
-    """What it has in every release: for a server that does not show its config."""
+    """The inputs that all its releases have. Assumed where the server does not show a model's config."""
     fields: Callable[[Model, Destination, Request], WireObject]
 
     def serves(self, model: Model) -> bool:
-        return all(model.spelling(mark) in model.inputs for mark in self.marks)
+        return all(model.spelling(name) in model.inputs for name in self.key_inputs)
 
     def model(self, name: str, config: ModelConfig | None) -> Model:
         return Model(name, config or self.usual, assumed=config is None)
@@ -57,7 +57,7 @@ class Backend(NamedTuple):
 def inference(backend: Backend, model: Model, to: Destination, request: Request, reply: Reply) -> Inference:
     """Raises Failure for params that the model cannot take."""
     prompt = request.as_text()
-    fields = overlay({backend.marks[0]: prompt}, backend.fields(model, to, request))
+    fields = overlay({backend.key_inputs[0]: prompt}, backend.fields(model, to, request))
     reply.streamed = backend is not NEMO and to.target.stream
     answer: NemoAnswer | TextAnswer
     if backend is NEMO:

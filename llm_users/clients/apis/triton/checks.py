@@ -1,4 +1,4 @@
-"""Before a run: finds the model, waits for it, and holds the target against its config."""
+"""Before a run: finds the model, waits for it, and checks the target against the model's config."""
 
 import difflib
 import re
@@ -13,9 +13,10 @@ from llm_users.clients.apis.triton.backends import NEMO, TRTLLM, VLLM, Backend, 
 from llm_users.clients.apis.triton.model import Model, ModelConfig
 from llm_users.clients.apis.triton.over_http import HttpEndpoint
 from llm_users.clients.failures import Failure, NotHttp1, ProtocolFailure
+from llm_users.clients.inspection import Progress, get, key_refused, wait_until_ready
 from llm_users.clients.net.address import Address, parse_address, target_address
 from llm_users.clients.reply import Reply
-from llm_users.clients.survey import Progress, get, key_refused, scrubber, wait_until_ready
+from llm_users.clients.scrubbing import scrubber
 from llm_users.config import Target
 from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 METRICS_PORTS = {8000: 8002, 8001: 8002}
-"""Triton's usual ports. A server on any other has no telling where its metrics are."""
+"""Triton's usual ports. For any other port, the port of the metrics is unknown."""
 
 _WAKING = ("http_503", "grpc_unavailable")
 _NO_KEY = ("http_401", "grpc_unauthenticated")
@@ -58,18 +59,18 @@ def endpoint(target: Target) -> "HttpEndpoint | GrpcEndpoint":
 
 def check(backend: Backend, to: Destination, progress: Progress) -> ServerInfo:
     target = to.target
-    server, search = ServerInfo(ready=True), _Search(backend, target)
-    wait_until_ready(target, progress, search.not_ready)
-    assert search.name is not None
-    server.model = search.name
-    model = backend.model(search.name, search.config)
-    if search.config is None:
+    server, finder = ServerInfo(ready=True), _ModelFinder(backend, target)
+    wait_until_ready(target, progress, finder.not_ready)
+    assert finder.name is not None
+    server.model = finder.name
+    model = backend.model(finder.name, finder.config)
+    if finder.config is None:
         server.warnings.append(
-            f"The server did not show the config of {model.name} ({search.why_no_config}), "
+            f"The server did not show the config of {model.name} ({finder.why_no_config}), "
             f"so the usual inputs of {target.api} are assumed."
         )
     else:
-        server.details["config"] = msgspec.to_builtins(search.config)
+        server.details["config"] = msgspec.to_builtins(finder.config)
     if target.model is None:
         server.notes.append(f"The model is {model.name}; target.model would choose another.")
     server.warnings += _check_fit(backend, to, model)
@@ -100,7 +101,7 @@ def wait_for_start(target: Target, progress: Progress) -> None:
     wait_until_ready(target, progress, not_up)
 
 
-class _Search:
+class _ModelFinder:
     """Looks for the model and its config, again and again while the server wakes."""
 
     def __init__(self, backend: Backend, target: Target) -> None:
@@ -133,14 +134,14 @@ class _Search:
         except Failure as failure:
             if names_unknown_model(failure) or failure.name == "grpc_not_found":
                 return self._explain_missing(self.name, failure)
-            self._pass_over(failure)
+            self._raise_if_fatal(failure)
             self.why_no_config = f"{failure.name}: {failure.message[:100]}"
             if failure.name == failures.TIMEOUT:
                 return None
         return None if self._is_ready(self.name) else f"the model {self.name} is not ready"
 
-    def _pass_over(self, failure: Failure) -> None:
-        """Raise unless this only means that the server lacks the route, or keeps it to itself."""
+    def _raise_if_fatal(self, failure: Failure) -> None:
+        """Raise unless this only means that the server lacks the route, or restricts it."""
         if failure.name in (*_UNREACHABLE, *_WAKING, *_NO_KEY):
             raise failure
         if failure.name == failures.CONNECTION_RESET and self._triton.address.grpc:
@@ -160,16 +161,16 @@ class _Search:
         try:
             return self._triton.is_ready(name)
         except Failure as failure:
-            self._pass_over(failure)
+            self._raise_if_fatal(failure)
             return True
 
     def _listed(self) -> list[_Listed]:
         try:
             return _convert(self._triton.index(), list[_Listed])
         except Failure as failure:
-            # PyTriton keeps the index to itself, in gRPC as UNAVAILABLE. Its metrics name the models.
+            # PyTriton restricts the index, which gRPC reports as UNAVAILABLE. Its metrics name the models.
             if "restricted" not in failure.message:
-                self._pass_over(failure)
+                self._raise_if_fatal(failure)
         names = re.findall(r'^nv_inference_count\{model="([^"]+)"', _metrics_page(self._target)[1], re.M)
         return [_Listed(name, "READY") for name in names]
 
@@ -213,7 +214,7 @@ class _Search:
         try:
             return self._backend.serves(Model(name, self._config(name)))
         except Failure as failure:
-            self._pass_over(failure)
+            self._raise_if_fatal(failure)
             return False
 
 

@@ -10,10 +10,10 @@ from llm_users.clients.apis.triton.answers import NemoAnswer, TextAnswer, array,
 from llm_users.clients.apis.triton.backends import Plan
 from llm_users.clients.apis.triton.protos import protos
 from llm_users.clients.failures import Failure
+from llm_users.clients.inspection import ask_once
 from llm_users.clients.net.address import Address
 from llm_users.clients.net.grpc import grpc_pool
 from llm_users.clients.reply import Reply, Transport
-from llm_users.clients.survey import ask_once
 from llm_users.clients.wire.grpc import Call, Templates
 from llm_users.config import Target
 from llm_users.datatypes.request import Request

@@ -16,13 +16,13 @@ from llm_users.clients.apis.triton.answers import (
 )
 from llm_users.clients.apis.triton.backends import Plan
 from llm_users.clients.failures import Failure, error_words, unexpected
+from llm_users.clients.inspection import Page, ask_once, get
 from llm_users.clients.json_codec import decode_object, decoder, encode_json
 from llm_users.clients.net.address import Address
 from llm_users.clients.net.http import http_pool
 from llm_users.clients.reply import Reply, Transport
-from llm_users.clients.survey import Page, ask_once, get
 from llm_users.clients.wire.fast_path import FastPath
-from llm_users.clients.wire.http1 import Call, Headers, Parser, http_failure
+from llm_users.clients.wire.http1 import Headers, HttpCall, Parser, http_failure
 from llm_users.config import Target
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import WireObject
@@ -34,13 +34,13 @@ _FAST_PATH = FastPath(["text_output"], ["finish_reason", "num_input_tokens", "nu
 
 
 class HttpEndpoint:
-    """The questions raise Failure."""
+    """Triton's HTTP routes. `is_ready`, `config` and `index` raise Failure."""
 
     def __init__(self, target: Target, address: Address) -> None:
         self._target, self.address = target, address
 
     def transport(self, plan: Plan) -> Transport:
-        def call(request: Request, reply: Reply) -> Call:
+        def call(request: Request, reply: Reply) -> HttpCall:
             model, inputs, answer, _, path = plan(request, reply)
             body: WireObject
             parser: Parser
@@ -54,7 +54,7 @@ class HttpEndpoint:
                 route, parser = "generate_stream" if reply.streamed else "generate", Generate(answer)
             path = path or f"{self.address.path}{_model_path(model)}/{route}"
             refused = partial(_refused, self.address.origin + path, model)
-            return Call(path, encode_json(body), parser, on_status=refused, fast_path=_FAST_PATH)
+            return HttpCall(path, encode_json(body), parser, on_status=refused, fast_path=_FAST_PATH)
 
         return http_pool(self._target, self.address, call)
 
@@ -74,7 +74,7 @@ class HttpEndpoint:
     def index(self) -> Any:
         """The models of the repository, each with its name and state."""
         page = Page()
-        call = Call(f"{self.address.path}/v2/repository/index", b"{}", page)
+        call = HttpCall(f"{self.address.path}/v2/repository/index", b"{}", page)
         ask_once(self._target, http_pool(self._target, self.address, lambda *_: call))
         return decoder(list[Any])(page.body)
 
