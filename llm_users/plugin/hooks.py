@@ -58,6 +58,7 @@ def attach(environment: Environment, **_: Any) -> None:
         system.abort(Exit.BAD_INPUT, bool(options.processes))
     taskless = [each.__name__ for each in classes if is_llm_user(each) and not each._has_tasks()]
     locust_compat.correct_locust(environment, taskless, any(map(is_llm_user, environment.user_classes)))
+    locust_compat.ignore_locusts_signal_handlers()
     if not isinstance(runner, MasterRunner):
         Worker(environment)
     if isinstance(runner, WorkerRunner):

@@ -55,7 +55,7 @@ def launch(
 def launch_worker(locust_args: Sequence[str]) -> int:
     """The master supplies the locustfile too.
 
-    Locust saves it in the temporary folder under its own name, where another run or user may have one.
+    Locust 2.48 saves it in the temporary folder under its own name, where another run or user may have one.
     """
     own = tempfile.tempdir = tempfile.mkdtemp(prefix="llm-users-")
     process = os.getpid()

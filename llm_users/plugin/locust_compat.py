@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import signal
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from locust.runners import MasterRunner, Runner, WorkerRunner
 
 from llm_users.errors import InputError
 
-TESTED = "2.48"
+TESTED = "2.49"
 _FEW = 12
 _WORKERS_BACK = 5.0
 """Seconds that workers get to say that they are ready again after a stop."""
@@ -132,15 +133,21 @@ def end_shape(runner: Runner) -> None:
         runner.shape_greenlet = runner.shape_last_tick = None
 
 
-def keep_locust_from_signals() -> None:
-    """Locust's handler for SIGTERM just exits. It is installed after `init`, with no option against it."""
-    install = gevent.signal_handler
+def ignore_locusts_signal_handlers() -> None:
+    """Keep Locust from replacing our signal handlers, as its own end the process without a drain.
 
-    def unless_locusts(number: int, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if getattr(handler, "__module__", None) != "locust.main":
-            return install(number, handler, *args, **kwargs)
+    It installs them after `init`, through gevent or through Python, and has no option against that.
+    """
 
-    gevent.signal_handler = unless_locusts
+    def unless_locusts(install: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(number: int, handler: Any, *args: Any, **kwargs: Any) -> Any:
+            if str(getattr(handler, "__module__", "")).partition(".")[0] != "locust":
+                return install(number, handler, *args, **kwargs)
+
+        return guarded
+
+    gevent.signal_handler = unless_locusts(gevent.signal_handler)
+    signal.signal = unless_locusts(signal.signal)
 
 
 def take_unhandled_exception() -> bool:
@@ -286,7 +293,7 @@ def task_errors(runner: Runner) -> list[Any]:
 def correct_locust(environment: Environment, taskless: list[str], timed_by_us: bool) -> None:
     """`taskless` names the classes that run the workload, as they have no task of their own."""
     if isinstance(environment.runner, WorkerRunner):
-        # A forked worker would print its own empty stats into the master's JSON.
+        # In Locust 2.48, a forked worker would print its own empty stats into the master's JSON.
         vars(environment.parsed_options).update(json=False, json_file=None)
         # A whole argument parser is built for each spawn message, which stalls the loop.
         argument_parser.default_args_dict = cache(argument_parser.default_args_dict)

@@ -309,6 +309,18 @@ def test_a_server_that_restarts_fails_requests_and_the_run_goes_on(runs, simulat
     assert run.records[-1]["status"] == "ok"
 
 
+@pytest.mark.parametrize("flags", [(), ("--processes", 2)])
+def test_ctrl_c_lets_open_requests_finish_and_keeps_their_records(runs, simulator, flags):
+    sim = simulator("--ttft-ms", 100, "--tpot-ms", 100)
+    run = runs.run(runs.config(sim.url, load={"users": 4, "duration": 100, "ramp": 0}), *flags)
+    wait_for(lambda: run.records)
+    run.signal(signal.SIGINT, group=True)
+    run.wait(130)
+    assert "Ctrl-C again cuts them off" in run.output
+    assert run.summary["status"] == "interrupted"
+    assert run.summary["requests"]["ok"] == len(sim.log(at_least=len(run.records)))
+
+
 def test_the_demo_needs_no_network_and_says_that_it_is_simulated(runs):
     run = runs.cli("demo").wait(0)
     (folder,) = (runs.folder / "results").iterdir()

@@ -57,14 +57,38 @@ def _alive(process):
         return False
 
 
-def test_sigterm_under_a_shape_saves_the_results(runs, simulator):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_under_a_shape_saves_the_results(runs, simulator, number):
     sim = simulator(*SECOND_LONG)
     shape = "from locust import LoadTestShape\nclass Flat(LoadTestShape):\n    def tick(self): return 3, 10\n"
     locustfile = runs.write("shaped.py", LOCUSTFILE.read_text() + shape)
     run = runs.locust(runs.config(sim.url), locustfile=locustfile)
     wait_for(lambda: run.records)
-    run.signal(signal.SIGTERM)
-    assert run.wait(143).summary["status"] == "interrupted"
+    run.signal(number)
+    assert run.wait(128 + number).summary["status"] == "interrupted"
+    assert_all_accounted_for(run, sim)
+
+
+@pytest.mark.parametrize("flags", [(), ("--processes", 2)])
+def test_ctrl_c_under_the_web_ui_drains_and_saves_the_results(runs, simulator, flags):
+    sim = simulator(*SECOND_LONG)
+    run = runs.web(runs.config(sim.url, load=LONG_RUN), "--autostart", *flags)
+    wait_for(lambda: run.records)
+    run.signal(signal.SIGINT, group=True)
+    run.wait(130, seconds=25)
+    assert (run.summary["status"], run.summary["requests"]["cut_off"]) == ("interrupted", 0)
+    assert_all_accounted_for(run, sim)
+
+
+def test_ctrl_c_on_a_separate_worker_loses_no_record(runs, simulator):
+    sim, port = simulator(*SECOND_LONG), free_port()
+    run = runs.run(runs.config(sim.url, load=LONG_RUN), *master_flags(port, 2))
+    leaving, _ = runs.worker(port), runs.worker(port)
+    wait_for(lambda: len({record["worker"] for record in run.records}) == 2)
+    leaving.signal(signal.SIGINT)
+    leaving.wait(0)
+    run.signal(signal.SIGINT)
+    assert run.wait(130).summary["status"] == "interrupted"
     assert_all_accounted_for(run, sim)
 
 

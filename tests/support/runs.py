@@ -88,6 +88,8 @@ class Process(Results):
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                # As at a terminal. A job in the background ignores SIGINT, and Locust then leaves it alone.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

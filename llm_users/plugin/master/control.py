@@ -67,7 +67,6 @@ class Master:
         self._spawner, self._locust_stop = Spawner(self._runner), self._runner.stop
         locust_compat.wrap_runner(self._runner, self._on_start, self._on_stop)
         system.take_signals(self._on_signal)
-        locust_compat.keep_locust_from_signals()
         environment.events.test_start.add_listener(lambda **_: self._test_started.set())
         environment.events.quitting.add_listener(self._on_quitting)
         atexit.register(self._on_exit)

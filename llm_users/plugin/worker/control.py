@@ -71,7 +71,6 @@ class Worker:
             self._runner.register_message(REFUSAL, self._refused, concurrent=True)
             environment.events.report_to_master.add_listener(self._add_to_stats)
             system.take_signals(self._on_signal)
-            locust_compat.keep_locust_from_signals()
             locust_compat.send_stats(self._runner)  # They carry our version.
 
     def current_run(self) -> WorkerRun:
