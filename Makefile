@@ -13,9 +13,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # Compiling what a run imports takes a fraction of the time that pip needs for everything.
 COMPILE := $(BIN)/python -m compileall -q llm_users && \
 	$(BIN)/python -c 'import llm_users.plugin.launch, llm_users.reports.html, rich.table, tokenizers'
+# The tests that a new release of Locust or gevent is most likely to break.
+LOCUST_TESTS := tests/real/test_endings.py tests/real/test_browser.py \
+	tests/plugin/test_form.py tests/plugin/test_dashboard.py tests/cli/test_run.py
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-real test-bounds lint bench constraints
+.PHONY: help demo test test-real test-newest test-bounds lint bench constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -30,6 +33,10 @@ test-real: .venv/has-dev ## the tests against real servers and programs; downloa
 	$(BIN)/python tests/real/servers/install.py
 	$(BIN)/python -m pytest -m real $(or $(ARGS),tests/real)
 
+test-newest: .venv/has-dev ## the tests of stops, signals and the web UI, on the newest dependencies
+	PATH="$(CURDIR)/$(BIN):$$PATH" ENDS=$(BIN)/python:highest EXTRA=dev \
+		sh .ci/bounds -m "real or not real" $(LOCUST_TESTS) $(ARGS)
+
 test-bounds: .venv/has-dev ## the tests on the oldest and the newest dependencies, Python 3.11 to 3.13
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh .ci/bounds $(ARGS)
 
@@ -38,6 +45,7 @@ lint: .venv/has-dev ## style, types and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/untyped_dicts.py llm_users
 
 bench: .venv/has-package ## llm-users and other load testers, side by side
 	$(BIN)/python benchmarks/peers.py $(ARGS)
