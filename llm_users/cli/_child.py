@@ -7,14 +7,17 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from llm_users.cli import run_command
-from llm_users.cli._load_flags import start
+from llm_users.cli._load_flags import launch_with_flags
+from llm_users.datatypes.untyped import UserData
+from llm_users.errors import InputError
+from llm_users.text.safe import printable
 
 _SECONDS_TO_END = 15
 
@@ -29,9 +32,15 @@ class Child:
         note = self._scratch / "folder"
         return Path(os.fsdecode(note.read_bytes())) if note.exists() else None
 
+    @property
+    def error(self) -> str:
+        """The error that it showed, once it has ended. Empty if there was none of ours."""
+        note = self._scratch / "error"
+        return os.fsdecode(note.read_bytes()) if note.exists() else ""
+
 
 @contextmanager
-def child_run(args: argparse.Namespace, config: Mapping[str, Any] = {}, **streams: Any) -> Iterator[Child]:
+def child_run(args: argparse.Namespace, config: UserData | None = None, **streams: Any) -> Iterator[Child]:
     """However the block is left, the child has ended afterwards. It also ends if this process dies."""
     with TemporaryDirectory(prefix="llm-users-") as scratch:
         # In a session of its own it gets a Ctrl-C once, from here. The config goes by pipe, as it may hold a
@@ -47,7 +56,7 @@ def child_run(args: argparse.Namespace, config: Mapping[str, Any] = {}, **stream
         assert process.stdin
         try:
             with suppress(BrokenPipeError):
-                process.stdin.write(pickle.dumps((args, config)).hex() + "\n")
+                process.stdin.write(pickle.dumps((args, config or {})).hex() + "\n")
                 process.stdin.flush()
             yield Child(process, Path(scratch))
         finally:
@@ -75,14 +84,23 @@ def _end_with_parent() -> None:
 
 
 def _main() -> int:
-    note = Path(sys.argv[1], "folder")
+    scratch = Path(sys.argv[1])  # Read it now, as Locust is given other arguments.
     args, config = pickle.loads(bytes.fromhex(sys.stdin.readline()))
     _thread.start_new_thread(_end_with_parent, ())
-    status, folder = start(args, config)
+    try:
+        status, folder, error = launch_with_flags(args, config)
+    except InputError as raised:
+        _tell_parent(scratch / "error", printable(str(raised)))
+        raise
+    _tell_parent(scratch / "error", error)
     if folder:
-        with suppress(OSError):
-            note.write_bytes(os.fsencode(folder.absolute()))
+        _tell_parent(scratch / "folder", folder.absolute())
     return status
+
+
+def _tell_parent(note: Path, value: str | Path) -> None:
+    with suppress(OSError):  # The parent may be gone, and its folder with it.
+        note.write_bytes(os.fsencode(value))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """The flags that `run` and `search` share, and how they reach Locust."""
 
 import argparse
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from llm_users.cli import command_parser
+from llm_users.datatypes.untyped import UserData
+
+if TYPE_CHECKING:
+    from llm_users.plugin.launch import Launched
 
 
 def load_parser(command: str, file_required: bool) -> argparse.ArgumentParser:
@@ -45,10 +48,14 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
     return parser.parse_args(ours, argparse.Namespace(locust=theirs))
 
 
-def start(
-    args: argparse.Namespace, config: Mapping[str, Any] = {}, search: bool = False
-) -> tuple[int, Path | None]:
-    """Run in this process, with the flags laid over `config`. Gives the status and the results folder."""
+def start(args: argparse.Namespace, search: bool = False) -> tuple[int, Path | None]:
+    """Run in this process. Gives the status and the results folder."""
+    launched = launch_with_flags(args, {}, search)
+    return launched.status, launched.folder
+
+
+def launch_with_flags(args: argparse.Namespace, config: UserData, search: bool = False) -> "Launched":
+    """The flags are laid over `config`."""
     from llm_users.plugin.launch import launch  # isort: skip  (Locust patches the process, so it goes first)
     from llm_users.config import parse_setting
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llm_users.cli import command_parser
 from llm_users.datatypes.api import Api, api_names, find_api
 from llm_users.datatypes.request import Request
-from llm_users.errors import Exit, InputError
+from llm_users.errors import Exit, Fix, InputError, InputErrors, rename_keys
 from llm_users.limits import PROMPT_BYTES
 from llm_users.text.safe import printable
 
@@ -32,10 +32,9 @@ _FLAGS = {
     "target.ready_timeout": "--init_timeout",
     "target.api_key_env": "--api-key-env",
     "target.api": "--api",
-    "target.ca_file, or set target.verify_tls: false": "--ca-file",
     "target.ca_file": "--ca-file",
-    "target.params: ": "",
 }
+_FIXES: dict[str, str] = {Fix.TRUST_CA: "Name its CA in --ca-file."}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -100,16 +99,19 @@ def main(argv: list[str]) -> int:
         else:
             _stream(query_target(fields | {"params": typed}), prompt, args)
     except InputError as error:
-        message = str(error)
-        for key, flag in _FLAGS.items():
-            message = message.replace(key, flag)
-        raise InputError(message) from None
+        raise InputErrors([_with_flags(problem) for problem in error.problems]) from None
     except QueryError as error:
         if args.json:
             print(json.dumps({"error": error.name, "message": error.message}))
         _tell(f"error: {error}")
         return Exit.FELL_SHORT
     return Exit.OK
+
+
+def _with_flags(error: InputError) -> InputError:
+    """There is no config here, so the error's place in one is left out."""
+    text = rename_keys(error.advice(_FIXES), lambda key: _FLAGS.get(key, key))
+    return InputError(text, in_setting=error.in_setting)
 
 
 def _read(path: str) -> str:

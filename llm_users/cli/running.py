@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import dropwhile
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any
@@ -58,7 +57,7 @@ def run(
     args.file = None if isinstance(config, Mapping) else os.fspath(config)
     args.out = args.out if out is None else os.fspath(out)
 
-    errors: list[str] = []
+    last_lines: list[str] = []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
     with child_run(
@@ -66,17 +65,18 @@ def run(
     ) as child:
         copies = [
             Thread(target=_copy, args=(child.process.stdout, sys.stdout, None), daemon=True),
-            Thread(target=_copy, args=(child.process.stderr, sys.stderr, errors), daemon=True),
+            Thread(target=_copy, args=(child.process.stderr, sys.stderr, last_lines), daemon=True),
         ]
         for thread in copies:
             thread.start()
-        status, folder = child.process.wait(), child.folder
+        status, folder, error = child.process.wait(), child.folder, child.error
     for thread in copies:
         thread.join(5)
     if status == Exit.BAD_INPUT:
-        raise InputError(_cause(errors))
+        # Without an error of ours, Locust has refused a flag or a locustfile has raised.
+        raise InputError(error or "".join(last_lines).strip())
     if folder is None:
-        raise RuntimeError(f"The run ended with status {status} and no results.\n{''.join(errors[-20:])}")
+        raise RuntimeError(f"The run ended with status {status} and no results.\n{''.join(last_lines)}")
     return Result(status, folder, read_summary(folder))
 
 
@@ -102,10 +102,4 @@ def _copy(source: IO[str], sink: IO[str], kept: list[str] | None) -> None:
         for line in source:
             sink.write(line)
             if kept is not None:
-                kept[:] = [*kept[-200:], line]
-
-
-def _cause(lines: list[str]) -> str:
-    """The command's error, without Locust's log lines. Else the last lines, as of a traceback."""
-    error = [line for line in dropwhile(lambda line: "error: " not in line[:15], lines) if line[:1] != "["]
-    return "".join(error or lines[-20:]).strip().removeprefix("error: ")
+                kept[:] = [*kept[-19:], line]

@@ -13,7 +13,8 @@ from pydantic_core import ErrorDetails
 from llm_users.config.http_values import KEY_SHAPE
 from llm_users.config.lengths import DISTRIBUTIONS
 from llm_users.config.schema import Config
-from llm_users.config.values import Key, Section
+from llm_users.config.values import Conflict, Key, Problem, Section
+from llm_users.errors import Fix, InputError, InputErrors
 
 _MOST_SHOWN = 5
 _OTHER_TOOLS_WORDS = {
@@ -86,16 +87,17 @@ class Origins:
         """What a relative path under `key` is relative to."""
         return Path.cwd() if self.path is None or self._is_setting(key) else Path(self.path).absolute().parent
 
-    def place(self, key: Key) -> str:
+    def in_setting(self, key: Key) -> bool:
         made_by_setting = key not in self.lines and any(each[: len(key)] == key for each in self.settings)
-        if self._is_setting(key) or made_by_setting:
-            return "the setting "
-        if self.path is None:
+        return self._is_setting(key) or made_by_setting
+
+    def place(self, key: Key) -> str:
+        if self.path is None or self.in_setting(key):
             return ""
         line = next(
             (self.lines[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self.lines), None
         )
-        return f"{self.path}, line {line}: " if line else f"{self.path}: "
+        return f"{self.path}, line {line}:" if line else f"{self.path}:"
 
 
 def dotted(key: Key) -> str:
@@ -110,23 +112,31 @@ def _shown(name: str) -> str:
     return start if start == name else f"{start}…"
 
 
-def explain(error: ValidationError, origins: Origins) -> str:
+def explain(error: ValidationError, origins: Origins) -> InputError:
     details = error.errors(include_url=False)
     # A misspelt key also leaves the right one missing, which needs no message of its own.
     unknown = [detail for detail in details if detail["type"] == "extra_forbidden"]
     if unknown:
         details = unknown + [each for each in details if each["type"] not in ("extra_forbidden", "missing")]
-    messages = []
-    for detail in details[:_MOST_SHOWN]:
-        key = tuple(part for part in detail["loc"] if not re.fullmatch(r"<[a-z]+>", str(part)))
-        key += getattr(detail.get("ctx", {}).get("error"), "key", ())
-        message = f"{origins.place(key)}{dotted(key)} {_cause(detail)}"
-        if origins.settings and "cannot go with" in message:
-            message += " (--set KEY=null removes a key)"
-        messages.append(message)
+    problems = [_explain_one(detail, origins) for detail in details[:_MOST_SHOWN]]
     if len(details) > _MOST_SHOWN:
-        messages.append(f"and {len(details) - _MOST_SHOWN} more")
-    return "\n".join(dict.fromkeys(messages))
+        problems.append(InputError(f"and {len(details) - _MOST_SHOWN} more"))
+    problems = list({str(problem): problem for problem in problems}.values())
+    return problems[0] if len(problems) == 1 else InputErrors(problems)
+
+
+def _explain_one(detail: ErrorDetails, origins: Origins) -> InputError:
+    raised = detail.get("ctx", {}).get("error")
+    problem = raised if isinstance(raised, Problem) else Problem("")
+    key = tuple(part for part in detail["loc"] if not re.fullmatch(r"<[a-z]+>", str(part))) + problem.key
+    return InputError(
+        f"{dotted(key)} {_cause(detail)}",
+        *problem.fix,
+        *([Fix.SET_TO_NULL] if origins.settings and isinstance(problem, Conflict) else []),
+        key=problem.blames or dotted(key),
+        place=origins.place(key),
+        in_setting=origins.in_setting(key),
+    )
 
 
 def _cause(detail: ErrorDetails) -> str:

@@ -14,6 +14,7 @@ from pydantic import (
 
 from llm_users.config.values import (
     WORD,
+    Conflict,
     Count,
     NonNegative,
     Period,
@@ -119,9 +120,9 @@ class Load(Section):
     def _check_kind(self) -> Self:
         kinds = [key for key in ("users", "rate", "stages") if getattr(self, key)]
         if len(kinds) > 1:
-            raise Problem(f"cannot go with load.{kinds[0]}; remove one of them", kinds[1])
+            raise Conflict(f"load.{kinds[0]}; remove one of them", kinds[1])
         if self.stages and self.duration is not None:
-            raise Problem("cannot go with load.stages, which have their own; remove it", "duration")
+            raise Conflict("load.stages, which have their own; remove it", "duration")
         if self.stages and not any(stage.users or stage.rate or stage.to for stage in self.stages):
             raise Problem("send nothing; give a stage users or a rate above 0", "stages")
         if self.burstiness != 1 and self.arrivals != "gamma":
@@ -138,9 +139,9 @@ class Load(Section):
         if not 1 <= len(data[key]) <= SWEEP_STEPS:
             raise Problem(f"must list from 1 to {SWEEP_STEPS} loads", key)
         if key == "users" and data.get("rate") is not None:
-            raise Problem("cannot go with load.users; remove one of them", "rate")
+            raise Conflict("load.users; remove one of them", "rate")
         if data.get("requests") is not None:
-            raise Problem("cannot go with a sweep, whose steps each last `duration`; remove it", "requests")
+            raise Conflict("a sweep, whose steps each last `duration`; remove it", "requests")
         stages = []
         for step in data[key]:
             alone = check(data | {key: step})

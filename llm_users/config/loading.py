@@ -52,7 +52,7 @@ def load_config(
         _resolve_paths(data, origins)
         return Config.model_validate(data, context=context)
     except ValidationError as error:
-        raise InputError(explain(error, origins)) from None
+        raise explain(error, origins) from None
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -65,7 +65,8 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     try:
         return name, read_yaml(text).data
     except YamlError as error:
-        raise InputError(f"the setting {dotted(_split(name))} {error}") from None
+        key = dotted(_split(name))
+        raise InputError(f"{key} {error}", key=key, in_setting=True) from None
 
 
 def dump_config(config: Config) -> str:
@@ -79,7 +80,7 @@ def _read(path: Path) -> Document:
     try:
         document = read_yaml(text)
     except YamlError as error:
-        raise InputError(f"{path}, line {error.line} {error}") from None
+        raise InputError(error.cause, place=f"{path}, line {error.line}") from None
     if not str(document.data).isascii():  # A guess at the letters of a comment does no harm.
         for warning in file.warnings:
             logging.getLogger(__name__).warning(warning)
@@ -87,8 +88,9 @@ def _read(path: Path) -> Document:
         return Document({}, {})
     if not isinstance(document.data, dict):
         raise InputError(
-            f"{path}, line 1: a config is a YAML mapping, such as `target: {{url: http://localhost:8080}}`. "
-            "`llm-users init` writes one."
+            "a config is a YAML mapping, such as `target: {url: http://localhost:8080}`.",
+            "`llm-users init` writes one.",
+            place=f"{path}, line 1:",
         )
     return document
 
@@ -136,8 +138,10 @@ def _put(data: Any, key: Key, value: Any) -> None:
     for depth, part in enumerate(key):
         if isinstance(data, list) and not (isinstance(part, int) and part < len(data)):
             raise InputError(
-                f"the setting {dotted(key)}: {dotted(key[:depth])} is a list of {len(data)}; "
-                "name an entry by its place, counting from 0, or set the whole list"
+                f"{dotted(key)}: {dotted(key[:depth])} is a list of {len(data)};",
+                "name an entry by its place, counting from 0, or set the whole list",
+                key=dotted(key),
+                in_setting=True,
             )
         if depth < len(key) - 1:
             if not isinstance(_find(data, (part,)), dict | list):

@@ -9,8 +9,9 @@ from llm_users.config.load import Load
 from llm_users.config.slo import FIGURES, SLO, Search
 from llm_users.config.target import Target
 from llm_users.config.usable import API_KEYS, ESSENTIAL_KEYS, can_use, why_unmeasurable
-from llm_users.config.values import Name, NonNegative, Problem, Section, Switch, Whole
+from llm_users.config.values import Conflict, Name, NonNegative, Problem, Section, Switch, Whole
 from llm_users.config.workload import Scenario, Workload
+from llm_users.errors import Fix
 from llm_users.limits import TARGETS
 
 
@@ -174,17 +175,19 @@ class Config(Section):
         load, workload = self.load, self.workload
         has_rate = load.rate or any(stage.rate is not None for stage in load.stages)
         if load.arrivals != "poisson" and not (has_rate or (self.search and self.search.over == "rate")):
-            raise Problem("applies to a rate; add load.rate, or remove it", "load", "arrivals")
+            raise Problem(
+                "applies to a rate; add load.rate, or remove it", "load", "arrivals", blames="load.rate"
+            )
         converses = workload.turns != 1 or workload.file or workload.scenarios
         if workload.think_time and not converses and (load.rate or self.plays_trace) and not self.search:
             raise Problem(
-                "has no effect, as a rate or a trace says when requests leave; "
-                "remove it, or use load.users or workload.turns",
+                "has no effect, as a rate or a trace says when requests leave;",
                 "workload",
                 "think_time",
+                fix=(Fix.REMOVE_OR, "use load.users or workload.turns"),
             )
         return self
 
 
 def _not_taken(api: str, *key: str | int) -> Problem:
-    return Problem(f"cannot go with `api: {api}`, which does not take it; remove it", *key)
+    return Conflict(f"`api: {api}`, which does not take it; remove it", *key, blames="target.api")

@@ -152,8 +152,9 @@ def _variable(name: str, key: str) -> str:
     # What is not spelt like a variable may be the key itself, in the wrong place.
     shown = name if name in os.environ or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "NAME"
     raise InputError(
-        f"{key} names an environment variable that is {'empty' if name in os.environ else 'not set'}. "
-        f"Run `export {shown}=...` first, on every worker too."
+        f"{key} names an environment variable that is {'empty' if name in os.environ else 'not set'}.",
+        f"Run `export {shown}=...` first, on every worker too.",
+        key=key,
     )
 
 

@@ -167,6 +167,7 @@ class Target(Section):
                 f"is gRPC, which `api: {self.api}` does not speak; use http://, "
                 f"or set target.api to one of {speakers}",
                 "url",
+                blames="target.api",
             )
         if self.path and (grpc or self.client == "stock"):
             raise Problem("is a route of HTTP, which gRPC and `client: stock` do not take; remove it", "path")

@@ -28,11 +28,22 @@ class Section(BaseModel):
 
 
 class Problem(ValueError):
-    """A refusal that points at `key`, below the section or value that raises it."""
+    """A refusal that points at `key`, below the section or value that raises it.
 
-    def __init__(self, message: str, *key: str | int) -> None:
+    `fix` becomes the InputError's. `blames` is its key, where another key is the one to look at.
+    """
+
+    def __init__(self, message: str, *key: str | int, fix: tuple[str, ...] = (), blames: str = "") -> None:
         super().__init__(message)
         self.key: Key = key
+        self.fix, self.blames = fix, blames
+
+
+class Conflict(Problem):
+    """Two keys that exclude each other."""
+
+    def __init__(self, other: str, *key: str | int, blames: str = "") -> None:
+        super().__init__(f"cannot go with {other}", *key, blames=blames)
 
 
 class Bare(str):

@@ -16,6 +16,7 @@ from llm_users.config.lengths import Length, Tokens, check_order, longest
 from llm_users.config.slo import SLO
 from llm_users.config.values import (
     WORD,
+    Conflict,
     Count,
     Name,
     Params,
@@ -183,15 +184,13 @@ class Workload(Section):
             }
             for key, given in clashes.items():
                 if given:
-                    raise Problem("cannot go with a trace, whose rows are the requests; remove one", key)
+                    raise Conflict("a trace, whose rows are the requests; remove one", key)
         for key in () if self.trace else ("window", "speed", "block_size", "max_pause"):
             if getattr(self, key) != Workload.model_fields[key].default:
                 raise Problem("applies to a trace; add workload.trace, or remove it", key)
         _check_system(self)
         if self.file and "input_tokens" in written:
-            raise Problem(
-                "cannot go with `file`, whose prompts are sent as they are; remove one", "input_tokens"
-            )
+            raise Conflict("`file`, whose prompts are sent as they are; remove one", "input_tokens")
         if not (self.scenarios or self.reads_files):
             _check_prefix(self.prefix, self.input_tokens)
         return self
@@ -210,8 +209,8 @@ class Workload(Section):
                     scenario.prefix or self.prefix, scenario.input_tokens or self.input_tokens, *here
                 )
             elif scenario.input_tokens:
-                raise Problem(
-                    "cannot go with `file`, whose prompts are sent as they are; "
+                raise Conflict(
+                    "`file`, whose prompts are sent as they are; "
                     "give `file` only to the scenarios that use it",
                     *here,
                     "input_tokens",
@@ -221,7 +220,7 @@ class Workload(Section):
 
 def _check_system(section: Workload | Scenario, *key: str | int) -> None:
     if section.system is not None and section.system_tokens:
-        raise Problem("cannot go with `system`, which is the text itself; remove one", *key, "system_tokens")
+        raise Conflict("`system`, which is the text itself; remove one", *key, "system_tokens")
 
 
 def _check_prefix(prefix: Prefix | None, input_tokens: Length, *key: str | int) -> None:

@@ -24,6 +24,7 @@ class FrontDoor:
 
     settings: Settings | None = None
     master: Master | None = None
+    terminal: Terminal | None = None
     parser: Any = None
     """Locust's, with the options that a locustfile adds."""
 
@@ -50,7 +51,7 @@ def attach(environment: Environment, **_: Any) -> None:
     classes = (environment.available_user_classes or {}).values()
     if runner is None or options is None or not any(map(is_llm_user, classes)):
         return
-    terminal = Terminal(environment, front_door=FRONT_DOOR.settings is not None)
+    FRONT_DOOR.terminal = terminal = Terminal(environment, front_door=FRONT_DOOR.settings is not None)
     try:
         locust_compat.check(runner)
     except InputError as error:

@@ -21,9 +21,11 @@ from llm_users.plugin.settings import Settings
 _LOCUSTFILE = locustfile.__file__
 
 
-class Outcome(NamedTuple):
+class Launched(NamedTuple):
     status: int
     folder: Path | None
+    error: str
+    """The errors that the run has shown, if any."""
 
 
 def launch(
@@ -35,7 +37,7 @@ def launch(
     web: bool = False,
     search: bool = False,
     allow_untrusted: bool = False,
-) -> Outcome:
+) -> Launched:
     FRONT_DOOR.settings = Settings(
         config_file, overrides, out, search=search, allow_untrusted=allow_untrusted
     )
@@ -46,10 +48,11 @@ def launch(
             port = str(probe.getsockname()[1])
         defaults |= {"LOCUST_MASTER_BIND_PORT": port, "LOCUST_MASTER_NODE_PORT": port}
     status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
+    error = "\n".join(FRONT_DOOR.terminal.errors if FRONT_DOOR.terminal else ())
     if FRONT_DOOR.master and FRONT_DOOR.master.run:
-        return Outcome(status, FRONT_DOOR.master.run.folder.path)
+        return Launched(status, FRONT_DOOR.master.run.folder.path, error)
     # Locust's 1 for a start that failed would read as a server that fell short.
-    return Outcome(Exit.BAD_INPUT if status in (1, -1) else status, None)
+    return Launched(Exit.BAD_INPUT if status in (1, -1) else status, None, error)
 
 
 def launch_worker(locust_args: Sequence[str]) -> int:

@@ -55,6 +55,8 @@ class Ready(Message):
     problem: str | None = None
     warnings: list[str] = []
     reader: str | None = None
+    problem_key: str = ""
+    """The config's key that `problem` is about."""
 
 
 class Deal(Message):

@@ -58,7 +58,8 @@ class Settings:
         if not self.names_a_server:
             raise InputError(
                 "no server was named. Give a config (llm-users run FILE, or locust --llm-config FILE) "
-                "or a URL (llm-users run --url URL, or locust -H URL)."
+                "or a URL (llm-users run --url URL, or locust -H URL).",
+                key="target.url",
             )
         return {each.__name__: self._paced(self._for_class(each, classes), shaped) for each in classes}
 
@@ -79,7 +80,8 @@ class Settings:
         if not any(not each._apis or config.target.api in each._apis for each in classes):
             raise InputError(
                 f"target.api is {config.target.api}, but {name} speaks {' or '.join(apis)}. "
-                f"Change target.api, or derive {name} from LLMUser, which speaks any."
+                f"Change target.api, or derive {name} from LLMUser, which speaks any.",
+                key="target.api",
             )
         return load_config(self.file, {**overrides, "target.api": apis[0]}, {"target.url": url})
 
@@ -101,7 +103,8 @@ class Settings:
         paced_by = "workload.trace" if config.plays_trace else paced_by
         if paced_by and self.users is not None:
             raise InputError(
-                f"a number of users was given, but {paced_by} sets the load. Remove one of them."
+                f"a number of users was given, but {paced_by} sets the load. Remove one of them.",
+                key=paced_by,
             )
         if self.users is not None and self.users < 1:
             raise InputError(f"the number of users must be at least 1, not {self.users}.")

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from llm_users.datatypes.api import api_names
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.fields import FIELDS, in_form_words
 from llm_users.plugin.ui.form import Form
@@ -205,9 +205,22 @@ def test_a_models_name_never_leads_to_a_file(fill):
 
 
 def test_advice_about_a_key_can_be_followed_from_the_page():
-    error = InputError(
-        "x answered 401. Put the key in an environment variable, and name that in target.api_key_env."
-    )
-    name, text = in_form_words(str(error), FIELDS)
+    error = InputError("x answered 401.", Fix.NAME_KEY, key="target.api_key_env")
+    name, text = in_form_words(error, FIELDS)
     assert name == "llm_key"
     assert "This page takes no key" in text
+
+
+def test_each_error_of_several_stands_beside_its_own_field(fill):
+    filled = fill(run_time="soon", llm_canary="200%")
+    assert set(filled.errors) == {"run_time", "llm_canary"}
+
+
+def test_advice_to_remove_a_key_becomes_advice_to_empty_its_field(fill):
+    filled = fill(llm_load="rate", llm_rate="3", llm_think_time="2s")
+    assert "; leave it empty, or use " in filled.errors["llm_think_time"]
+
+
+def test_an_error_is_placed_by_its_key_and_not_by_its_words():
+    error = InputError("the server said: bad api_key_env, line 3", key="target.model")
+    assert in_form_words(error, FIELDS)[0] == "llm_model"

@@ -89,7 +89,8 @@ class Master:
             if open_loop and any(isinstance(task, type) and issubclass(task, TaskSet) for task in each.tasks):
                 raise InputError(
                     f"{each.__name__} has a TaskSet, which runs without end and so cannot follow a rate "
-                    "or a trace. Use plain tasks, or load.users."
+                    "or a trace. Use plain tasks, or load.users.",
+                    key="load.users",
                 )
         return configs
 
@@ -210,7 +211,7 @@ class Master:
         summary = run.finish(controller.search)
         self.folders.append(run.folder.path)
         if isinstance(life.problem, NoSuchRoute):
-            life.problem = InputError(f"{life.problem}{api_hint(run.config, life.problem.target)}")
+            life.problem.fix += (api_hint(run.config, life.problem.target).strip(),)
         if life.problem:
             self._terminal.error(f"{life.problem} The results so far are in {run.folder.path}.")
             return

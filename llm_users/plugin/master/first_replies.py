@@ -2,11 +2,13 @@
 
 from llm_users.clients import failures, is_refusal
 from llm_users.datatypes.record import Flow, Record
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError
 from llm_users.plugin.messages import Batch
 
 _ENOUGH = 10
 _UNAVAILABLE = "http_503"
+_KEY_REFUSED = ("http_401", "http_403", "grpc_unauthenticated", "grpc_permission_denied")
+_NO_SUCH_ROUTE = ("http_404", "http_405")
 _PATIENCE = 0.6
 """Seconds of nothing but 503 that show a server to be loading."""
 _AT_WORK = 0.5
@@ -17,9 +19,8 @@ _ROUNDING = 1e-5
 class NoSuchRoute(InputError):
     """The first requests got 404 or 405, as those of a wrong API do."""
 
-    def __init__(self, message: str, target: str | None) -> None:
-        super().__init__(message)
-        self.target = target
+    target: str | None = None
+    """Its name under `targets`; None for the main target."""
 
 
 class FirstReplies:
@@ -86,17 +87,22 @@ class FirstReplies:
         """Set if a target has refused all its requests. `all_in` says that no more are to be waited for."""
         for target, (first, *others) in self._refusals.items():
             if all_in or len(others) + 1 == _ENOUGH:
-                if first.error in ("http_404", "http_405"):
-                    return NoSuchRoute(_explain(first, target), target)
-                return InputError(_explain(first, target))
+                return _explain(first, target)
         return None
 
 
-def _explain(refusal: Record, target: str | None) -> str:
+def _explain(refusal: Record, target: str | None) -> InputError:
     if refusal.error == failures.TESTER_BUG:
-        return f"the first requests failed in the tester, or in an API of your own: {refusal.message}."
-    key = f"targets.{target}" if target else "target"
-    denied = any(clue in str(refusal.error) for clue in ("401", "403", "unauthenticated", "permission"))
-    fix = f"Check the key in {key}.api_key_env." if denied else f"Check {key}.url, api and model."
-    who = key if target else "the server"
-    return f"{who} refused the first requests ({refusal.error}): {refusal.message}. {fix}"
+        return InputError(
+            f"the first requests failed in the tester, or in an API of your own: {refusal.message}."
+        )
+    who = f"targets.{target}" if target else "the server"
+    cause = f"{who} refused the first requests ({refusal.error}): {refusal.message}."
+    if refusal.error in _KEY_REFUSED:
+        error = InputError(cause, Fix.CHECK_KEY, key="target.api_key_env")
+    elif refusal.error in _NO_SUCH_ROUTE:
+        error = NoSuchRoute(cause, Fix.CHECK_ROUTE, key="target.api")
+        error.target = target
+    else:
+        error = InputError(cause, Fix.CHECK_ROUTE, key="target.api")
+    return error.about_target(target) if target else error

@@ -45,7 +45,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """A run's state, for the terminal and the pages."""
 
     state: State = State.IDLE
-    detail: str = ""
+    details: tuple[str, ...] = ()
     """What it is doing or waiting for."""
     began: bool = False
     """It got as far as sending load, and so is the master's `run`."""
@@ -66,7 +66,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 class Lifecycle:
     def __init__(self, state: State = State.CHECKING) -> None:
-        self.state, self.detail = state, ""
+        self.state = state
+        self.details: tuple[str, ...] = ()
         self.ending: Ending | None = None
         self.problem: InputError | None = None
         self.interrupted = False
@@ -77,12 +78,12 @@ class Lifecycle:
     def busy(self) -> bool:
         return self.state not in (State.IDLE, State.ENDED)
 
-    def enter(self, state: State, detail: str = "") -> None:
+    def enter(self, state: State, *details: str) -> None:
         """A run that has an ending only moves on toward its end."""
         if self.state in _CLOSING[1:] and state not in _CLOSING[_CLOSING.index(self.state) :]:
             return
         if self.ending is None or state in _CLOSING:
-            self.state, self.detail = state, detail
+            self.state, self.details = state, details
 
     def end(self, ending: Ending) -> None:
         """The first reason stands. But Locust stops a test that has lost its workers before we notice."""

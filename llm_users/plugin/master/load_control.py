@@ -180,7 +180,10 @@ class LoadController:
         if error := next((report.users.error for report in reports if report.users.error), None):
             if self._load.requests:
                 self._life.fail(
-                    InputError(f"load.requests cannot be reached, as the tasks only raise {error}.")
+                    InputError(
+                        f"load.requests cannot be reached, as the tasks only raise {error}.",
+                        key="load.requests",
+                    )
                 )
             return False
         others_go_on = len(self._ours) < len(self._environment.user_classes) and not self._load.requests
@@ -194,7 +197,10 @@ class LoadController:
         if asked and not ours and needed and len(self._ours) < len(self._environment.user_classes):
             names = " or ".join(self._ours)
             self._life.fail(
-                InputError(f"no user is of the class {names}. Raise load.users (-u), or its weight.")
+                InputError(
+                    f"no user is of the class {names}. Raise load.users (-u), or its weight.",
+                    key="load.users",
+                )
             )
         elif 0 < ours < sum(spawned.values()) and not self._counted:
             self._counted = True

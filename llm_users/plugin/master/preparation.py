@@ -54,7 +54,8 @@ class _Checks:
         except InputError as error:
             if not name:
                 raise
-            raise InputError(prefix + str(error).replace(" target.", f" targets.{name}.")) from None
+            moved = error.about_target(name)
+            raise InputError(f"{prefix}{moved}", key=moved.key) from None
         # A name with an owner is likelier to be on the hub than the alias under which a model is served.
         names = [each for each in (server.tokenizer_hint, target.model, server.model) if each]
         server.tokenizer_hint = next((each for each in names if "/" in each), next(iter(names), None))

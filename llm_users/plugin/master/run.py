@@ -116,7 +116,9 @@ class Run:
     def set_rate(self, rate: float) -> None:
         start = self.next_change
         if self.rate is None or self.schedule.server_loading or start >= self.schedule.end:
-            raise InputError("the rate can be changed only while a run with a load.rate is sending.")
+            raise InputError(
+                "the rate can be changed only while a run with a load.rate is sending.", key="load.rate"
+            )
         self.warn(
             f"The rate was changed from {self.rate:g} to {rate:g} requests/s after "
             f"{start - self.schedule.start:.0f} s, so the figures mix both."
@@ -135,7 +137,7 @@ class Run:
             for worker in self.workers.all.values():
                 if worker.ready and worker.ready.problem:
                     where = "" if worker.id == messages.LOCAL else f"worker {worker.name} cannot start: "
-                    raise InputError(where + worker.ready.problem)
+                    raise InputError(where + worker.ready.problem, key=worker.ready.problem_key)
             if not (connected := self._fleet.connected()):
                 raise InputError("no worker is connected. Start one with `llm-users worker`.")
             if not (late := connected.keys() - {worker.id for worker in self.workers.working}):

@@ -11,7 +11,7 @@ def status_of(life: Lifecycle, run: Run | None) -> Status:
     began = run is not None and run.life is life
     if run is None or not began or not run.running:
         return Status(
-            state=life.state, detail=life.detail, began=began, ending=life.ending, problem=life.problem
+            state=life.state, details=life.details, began=began, ending=life.ending, problem=life.problem
         )
     schedule, budget, now = run.schedule, run.workers.budget, run.now()
     phase = schedule.phase_at(max(now, schedule.start))
@@ -27,7 +27,7 @@ def status_of(life: Lifecycle, run: Run | None) -> Status:
     }.get(life.state, math.inf)
     return Status(
         state=life.state,
-        detail=life.detail,
+        details=life.details,
         began=True,
         load=load,
         phase=phase,

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from llm_users.config import Config, parse_setting
 from llm_users.config.usable import can_use, why_unmeasurable
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError, rename_keys
 
 
 class Field(NamedTuple):
@@ -70,15 +70,18 @@ FIELDS = {
 _VERBATIM = ("llm_api", "llm_model", "llm_label")
 _WHOLE_SECTION = {"llm_images": "workload.images", "llm_audio": "workload.audio"}
 """Left empty, these take their section with them."""
-_KEY = re.compile(
-    r"\b(?:target|workload|load|slo)(?:\.\w+|\[\d+\])+|^(?:label|cost_per_hour|save_text)\b|--url\b|--api\b"
-)
 _FLAG_KEYS = {"--url": "target.url", "--api": "target.api"}
-_KEY_ADVICE = re.compile(r"(Put|Check) the key in [^.]*target\.api_key_env\.")
 _NO_KEY = (
     "This page takes no key. Put it in an environment variable, and start llm-users again with "
     "--set target.api_key_env=NAME, or with a config that says so."
 )
+_FIXES: dict[str, str] = {
+    Fix.NAME_KEY: _NO_KEY,
+    Fix.CHECK_KEY: _NO_KEY,
+    Fix.CHECK_ROUTE: "Check target.api, target.url and target.model.",
+    Fix.REMOVE_OR: "leave it empty, or",
+    Fix.SET_TO_NULL: "",
+}
 
 
 def shown(config: Config) -> dict[str, str]:
@@ -116,7 +119,9 @@ def overrides(name: str, text: str) -> dict[str, Any]:
         return {field.key: re.split(r"[,;]?\s+|[,;](?=\w+://)", text)}
     if name in ("user_count", "llm_rate") and len(steps := split_sweep(text)) > 1:
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-            raise InputError(f"{field.key} is unclear. Leave the commas out, or put a space after each.")
+            raise InputError(
+                f"{field.key} is unclear.", "Leave the commas out, or put a space after each.", key=field.key
+            )
         return {field.key: steps}
     braces = "{%s}" if re.match(r"[a-zA-Z][\w.]*: ", text) else "%s"
     value = parse_setting(f"{field.key}={braces % text}")[1]
@@ -158,30 +163,30 @@ def set_elsewhere(name: str, config: Config) -> str | None:
     return "system prompt" if workload.system is not None and key == "system_tokens" else None
 
 
-def in_form_words(message: str, offered: Mapping[str, Any]) -> tuple[str, str]:
-    """The field that a message is about ("" for none), and the message with labels in place of keys."""
-    about: list[str] = []
+def in_form_words(error: InputError, offered: Collection[str]) -> tuple[str, str]:
+    """The field to show an error beside ("" for none), and its message with labels in place of keys."""
 
-    def label(match: re.Match[str]) -> str:
-        key = _FLAG_KEYS.get(match[0], match[0])
-        for name in offered:
-            field = FIELDS[name]
-            rest = key.removeprefix(field.key)
-            if key == _WHOLE_SECTION.get(name) or (rest != key and rest[:1] in ("", ".", "[")):
-                about.append(name)
-                part = rest[1:] if rest.startswith(".") else ""
-                return field.label.partition(" (")[0] + (f": {part}" if part else "")
-        return key
+    def label(key: str) -> str:
+        if (field := _field_of(_FLAG_KEYS.get(key, key), offered)) is None:
+            return _FLAG_KEYS.get(key, key)
+        below = key.removeprefix(field.key)
+        return field.label.partition(" (")[0] + (f": {below[1:]}" if below.startswith(".") else "")
 
-    if "api_key_env" in message or "Check the key" in message:
-        return "llm_key", _sentence(_KEY_ADVICE.sub(_NO_KEY, message))
-    message = message.removeprefix("the setting ").replace(" (--set KEY=null removes a key)", "")
-    message = message.replace("target.url, api and model", "target.api, target.url and target.model")
-    message = re.sub(r"--set (target\.\w+)=", r"\1 ", message)
-    text = _KEY.sub(label, message).replace("; remove it", "; leave it empty" if about else "; remove it")
-    if "llm_api" in about or "`api: " in message:
-        return "llm_api", _sentence(text)
-    return next(iter(about), "llm_config" if ", line " in message else ""), _sentence(text)
+    about_the_key, text = error.key.endswith(".api_key_env"), error.advice(_FIXES)
+    text = _sentence(f"{error.place} {text if about_the_key else rename_keys(text, label)}".strip())
+    if about_the_key:
+        return "llm_key", text
+    field = _field_of(error.key, offered)
+    return field.name if field else "llm_config" if error.place else "", text
+
+
+def _field_of(key: str, offered: Collection[str]) -> Field | None:
+    """The field that sets `key`, or the value that `key` is a part of."""
+    for field in (FIELDS[name] for name in offered):
+        is_part = key.startswith((f"{field.key}.", f"{field.key}["))
+        if is_part or key in (field.key, _WHOLE_SECTION.get(field.name)):
+            return field
+    return None
 
 
 def _sentence(text: str) -> str:

@@ -59,8 +59,8 @@ class Filled:
         )
 
     def refuse(self, error: InputError) -> None:
-        for line in str(error).splitlines():
-            name, text = fields.in_form_words(line, self.offered)
+        for problem in error.problems:
+            name, text = fields.in_form_words(problem, self.offered)
             self.errors[name] = f"{self.errors.get(name, '')} {text}".strip()
 
 
@@ -196,14 +196,17 @@ def _guard_credentials(written: Target, asked: Target) -> None:
     known, new = [urlsplit(url) for url in written.urls], urlsplit(asked.url)
     if "${" in asked.url and (new.netloc, new.query) not in [(url.netloc, url.query) for url in known]:
         raise InputError(
-            "target.url cannot name a variable or hold a secret here. Put that URL in the config."
+            "target.url cannot name a variable or hold a secret here.",
+            "Put that URL in the config.",
+            key="target.url",
         )
     if (new.scheme, new.netloc) in [(url.scheme, url.netloc) for url in known]:
         return
     if _has_credentials(asked):
         raise InputError(
-            "target.url would be sent a key, and this page cannot send one anywhere new. "
-            "Name the host in the config, or with -H."
+            "target.url would be sent a key, and this page cannot send one anywhere new.",
+            "Name the host in the config, or with -H.",
+            key="target.url",
         )
 
 

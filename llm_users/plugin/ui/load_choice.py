@@ -102,7 +102,7 @@ def positive(text: str, key: str) -> float:
     except ValueError:
         number = math.nan
     if not 1e-9 < number < 1e9:
-        raise InputError(f"{key} must be a number above 0")
+        raise InputError(f"{key} must be a number above 0", key=key)
     return number
 
 

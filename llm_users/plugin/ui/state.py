@@ -1,7 +1,6 @@
 """The run's state in words, the same in the terminal and on the pages."""
 
 import math
-import re
 from typing import NamedTuple
 
 from llm_users.plugin.master.lifecycle import State, Status
@@ -30,8 +29,7 @@ def describe(status: Status, run: Run | None) -> Described:
     if state is State.ENDED:
         return Described(state, [status.ending or ""])
     if run is None or state is State.WRITING:
-        wait = re.fullmatch(r"Waiting for the server \((.*?)\): (.*)", status.detail)
-        return Described(state, [wait[2], wait[1]] if wait else [status.detail])
+        return Described(state, list(status.details) or [""])
     if state is State.DRAINING:
         awaited = plural(status.in_flight, "open request")
         if not status.in_flight:

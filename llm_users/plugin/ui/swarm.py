@@ -87,7 +87,7 @@ class Swarm:
             spawn_rate = load_choice.positive(asked["spawn_rate"], "load.ramp")
             self._master.change_users(int(asked["user_count"]), spawn_rate)
         else:
-            raise InputError("load.users must be a whole number")
+            raise InputError("load.users must be a whole number", key="load.users")
         self._form.typed, self._running = self._form.typed | asked, self._running | asked
 
     def describe_page(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Swarm:
         except InputError as error:
             message = str(error)
             if message and "llm_form" in request.form:
-                message = in_form_words(message, FIELDS)[1]
+                message = in_form_words(error, FIELDS)[1]
             return jsonify(success=False, message=message, host=self._environment.host)
 
     def _edit(self, posted: Mapping[str, str]) -> Response:
@@ -168,8 +168,9 @@ class Swarm:
         for_shape = [name for name in COMMON if name in filled.offered or not from_page]
         answer = self._hand_to_locust(posted, tuple(for_shape) if environment.shape_class else ())
         if answer.is_json and answer.get_json()["success"] and not self._load_begins():
-            # The page shows the cause beside its field.
-            raise InputError("" if from_page else master.status().problem or "the start was cancelled.")
+            if from_page:
+                raise InputError("")  # The page gets the cause from /llm/status, and shows it by its field.
+            raise master.status().problem or InputError("the start was cancelled.")
         return answer
 
     def _load_begins(self) -> bool:

@@ -69,6 +69,8 @@ class Terminal:
         self._options = options = environment.parsed_options
         self._plain = front_door and options.headless and not options.print_stats
         self._held: tuple[dict[str, Any], Path, dict[str, Any] | None] | None = None
+        self.errors: list[str] = []
+        """Those that were shown."""
         self.status: Callable[[], Status] = Status
         environment.events.quit.add_listener(self._release)
         for name, logger in logging.root.manager.loggerDict.items():
@@ -83,7 +85,8 @@ class Terminal:
             ours.setLevel(logging.INFO)
 
     def error(self, message: str) -> None:
-        _show(f"error: {printable(message)}\n")
+        self.errors.append(printable(message))
+        _show(f"error: {self.errors[-1]}\n")
 
     @contextmanager
     def progress(self, run: Run) -> Iterator[None]:

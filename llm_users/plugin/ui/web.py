@@ -125,7 +125,7 @@ class _Routes:
         status = self._master.status()
         run = self._master.run if status.began else None
         described = state.describe(status, run)
-        problem = status.problem and in_form_words(str(status.problem), FIELDS)
+        problem = status.problem and in_form_words(status.problem, FIELDS)
         current = run.folder.path if run else None
         listed = f"{len(self._master.folders)} {current}"  # The page is sent these only when they change.
         return jsonify(
@@ -183,7 +183,7 @@ class _Routes:
         try:
             self._swarm.change_load(request.form)
         except InputError as error:
-            name, text = in_form_words(str(error), FIELDS)
+            name, text = in_form_words(error, FIELDS)
             return jsonify(errors={name: text})
         self._monitor.refresh()
         return jsonify(errors={})

@@ -128,7 +128,8 @@ class Worker:
             except Exception as error:
                 if not isinstance(error, InputError):
                     logger.exception("This worker could not prepare")
-                self._send(Ready(problem=str(error)))
+                key = error.key if isinstance(error, InputError) else ""
+                self._send(Ready(problem=str(error), problem_key=key))
                 return
             self._run = run
             for each in classes:
