@@ -13,6 +13,7 @@ import msgspec
 
 from llm_users.cli._child import child_run
 from llm_users.cli._load_flags import load_parser, parse
+from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.errors import Exit, InputError
 from llm_users.reports.records import read_records
 from llm_users.reports.stored import read_summary
@@ -27,7 +28,7 @@ class Result:
     folder: Path
     summary: dict[str, Any] = field(repr=False)
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[WireObject]:
         """One dict for each request, as `pandas.DataFrame` takes them. `gaps_ms` holds its token gaps."""
         return [
             {key: value for key, value in msgspec.structs.asdict(record).items() if key not in _NOT_STORED}
@@ -38,7 +39,7 @@ class Result:
 
 
 def run(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: str | os.PathLike[str] | UserData,
     *,
     out: str | os.PathLike[str] | None = None,
     flags: Sequence[str] = (),
@@ -80,7 +81,7 @@ def run(
     return Result(status, folder, read_summary(folder))
 
 
-def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+def _plain(config: UserData) -> UserData:
     def convert(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)

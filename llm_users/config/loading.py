@@ -14,6 +14,7 @@ from llm_users.config.schema import Config
 from llm_users.config.target import ANY_API
 from llm_users.config.values import Key
 from llm_users.config.yaml_text import Document, YamlError, read_yaml, write_yaml
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError
 from llm_users.limits import CONFIG_BYTES, CONFIG_DEPTH
 from llm_users.text.decoding import TextFile
@@ -23,8 +24,8 @@ _FREE_FORM = ("params", "headers", "tools", "json_schema")
 
 def load_config(
     path: str | Path | None,
-    overrides: Mapping[str, Any] = {},
-    defaults: Mapping[str, Any] = {},
+    overrides: UserData | None = None,
+    defaults: UserData | None = None,
     *,
     any_api: bool = False,
 ) -> Config:
@@ -36,11 +37,11 @@ def load_config(
     document = Document({}, {}) if path is None else _read(Path(path))
     origins = Origins(path, document.lines)
     data = _tidy(document.data)
-    for name, value in defaults.items():
+    for name, value in (defaults or {}).items():
         if value is not None and _find(data, _split(name)) is None:
             _put(data, _split(name), value)
             origins.settings.append(_split(name))
-    for name, value in overrides.items():
+    for name, value in (overrides or {}).items():
         _put(data, _split(name), value)
         if value is not None:
             origins.settings.append(_split(name))
@@ -153,7 +154,7 @@ def _put(data: Any, key: Key, value: Any) -> None:
             data[part] = _tidy(value, any(part in _FREE_FORM for part in key))
 
 
-def _path_keys(data: dict[str, Any]) -> Iterator[Key]:
+def _path_keys(data: UserData) -> Iterator[Key]:
     for target in [("target",), *(("targets", name) for name in data.get("targets", ()))]:
         yield from ((*target, name) for name in ("ca_file", "cert_file", "key_file"))
     yield "workload", "trace"
@@ -162,7 +163,7 @@ def _path_keys(data: dict[str, Any]) -> Iterator[Key]:
         yield from ((*section, *key) for key in (("file",), ("tools",), ("checks", "json_schema")))
 
 
-def _resolve_paths(data: dict[str, Any], origins: Origins) -> None:
+def _resolve_paths(data: UserData, origins: Origins) -> None:
     for key in _path_keys(data):
         if not isinstance(written := _find(data, key), dict | list | None):
             _put(data, key, _absolute(str(written).strip(), origins.folder(key)))

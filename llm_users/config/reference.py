@@ -13,20 +13,19 @@ from llm_users.config.schema import Config
 from llm_users.config.values import Section
 from llm_users.config.workload import IN_PLACE, Scenario
 from llm_users.datatypes.api import api_names
+from llm_users.datatypes.untyped import WireObject
 
-Schema = dict[str, Any]
-
-_FIXED: Schema = {
+_FIXED: WireObject = {
     "type": "object",
     "properties": {"dist": {"const": "fixed"}, "value": {"type": "integer", "minimum": 1}},
     "required": ["value"],
     "additionalProperties": False,
 }
-_WEIGHTS: Schema = {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}}
+_WEIGHTS: WireObject = {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}}
 _WORDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "object": "mapping"}
 
 
-def json_schema() -> Schema:
+def json_schema() -> WireObject:
     """The schema of a file as it is written, which allows more spellings than a loaded Config has."""
     schema = _loosen(Config.model_json_schema())
     sections = schema["$defs"]
@@ -84,7 +83,7 @@ def _has_table(section: type[Section], key: str) -> bool:
     )
 
 
-def _tables_below(section: type[Section], schema: Schema, above: str) -> list[str]:
+def _tables_below(section: type[Section], schema: WireObject, above: str) -> list[str]:
     tables = []
     for name, field in section.model_fields.items():
         if _has_table(section, name):
@@ -94,7 +93,7 @@ def _tables_below(section: type[Section], schema: Schema, above: str) -> list[st
     return tables
 
 
-def _table(section: type[Section], schema: Schema, heading: str) -> str:
+def _table(section: type[Section], schema: WireObject, heading: str) -> str:
     properties = schema["$defs"].get(section.__name__, schema)["properties"]
     rows = [
         heading,
@@ -120,7 +119,7 @@ def _default(value: Any) -> str:
     return f"`{json.dumps(value).strip(chr(34)).removesuffix('.0')}`"
 
 
-def _kind(schema: Schema) -> str:
+def _kind(schema: WireObject) -> str:
     options = [option for option in schema.get("anyOf", []) if option.get("type") != "null"]
     if _FIXED in options:
         return "[length](#lengths)"

@@ -1,6 +1,6 @@
 """The whole config, and the checks that span its sections."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,7 @@ from llm_users.config.target import Target
 from llm_users.config.usable import API_KEYS, ESSENTIAL_KEYS, can_use, why_unmeasurable
 from llm_users.config.values import Conflict, Name, NonNegative, Problem, Section, Switch, Whole
 from llm_users.config.workload import Scenario, Workload
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Fix
 from llm_users.limits import TARGETS
 
@@ -43,9 +44,9 @@ class Config(Section):
     def target_of(self, scenario: Scenario | None) -> Target:
         return self.targets[scenario.target] if scenario and scenario.target else self.target
 
-    def dump_with_secrets(self) -> dict[str, Any]:
+    def dump_with_secrets(self) -> UserData:
         """For workers, who cannot get a secret that was written in the config in any other way."""
-        data: dict[str, Any] = restore(self.model_dump(mode="json"), self.target._literals)
+        data: UserData = restore(self.model_dump(mode="json"), self.target._literals)
         return data
 
     @property

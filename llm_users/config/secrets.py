@@ -12,6 +12,7 @@ from llm_users.config.http_values import VARIABLE
 from llm_users.config.literals import STAND_IN, is_secret_name, map_texts
 from llm_users.config.scrub import Scrubber
 from llm_users.config.target import Target
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError
 
 HUB_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_API_TOKEN", "HUGGINGFACE_API_KEY")
@@ -35,7 +36,7 @@ class Credentials:
     headers: dict[str, str] = field(repr=False)
     """`target.headers`, and Authorization where there is a key or a password."""
     query: str = field(repr=False)
-    params: dict[str, Any] = field(repr=False)
+    params: UserData = field(repr=False)
     scrub: Callable[[str], str] = field(repr=False)
     """Hides the secrets in a text, such as a server's error that repeats the key."""
     notes: list[str]
@@ -85,9 +86,9 @@ class _Filler:
         return self.text(value, key)
 
 
-def filled_params(target: Target, params: dict[str, Any]) -> dict[str, Any]:
+def filled_params(target: Target, params: UserData) -> UserData:
     """The params of a scenario that is sent to `target`, with each ${NAME} filled in."""
-    filled: dict[str, Any] = _Filler(target).params(params, "params")
+    filled: UserData = _Filler(target).params(params, "params")
     return filled
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
+from llm_users.datatypes.untyped import UserData
 from llm_users.limits import CONFIG_DEPTH
 
 Key = tuple[str | int, ...]
@@ -187,4 +188,4 @@ Milliseconds = Annotated[
 Switch = Annotated[bool, BeforeValidator(to_switch)]
 Text = Annotated[str, BeforeValidator(to_text)]
 Name = Annotated[str, BeforeValidator(to_name)]
-Params = Annotated[dict[str, Any], BeforeValidator(_to_json)]
+Params = Annotated[UserData, BeforeValidator(_to_json)]

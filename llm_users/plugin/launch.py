@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import locust.main
 from locust.exception import RPCError
 
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Exit, InputError
 from llm_users.plugin import locust_compat, locustfile, system
 from llm_users.plugin.hooks import FRONT_DOOR
@@ -29,7 +30,7 @@ class Launched(NamedTuple):
 
 
 def launch(
-    overrides: Mapping[str, Any],
+    overrides: UserData,
     *,
     config_file: str | None = None,
     out: str | None = None,

@@ -18,6 +18,7 @@ from locust.env import Environment
 from locust.event import EventHook
 from locust.runners import MasterRunner, Runner, WorkerRunner
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 
 TESTED = "2.49"
@@ -203,12 +204,12 @@ def has_class_picker(web_ui: Any) -> bool:
     return bool(web_ui.userclass_picker_is_active)
 
 
-def form_options(web_ui: Any) -> dict[str, Any]:
+def form_options(web_ui: Any) -> WireObject:
     """The custom parameters of the start form, by name."""
     return dict(web_ui.template_args["extra_options"])
 
 
-def fill_page(web_ui: Any, values: Mapping[str, str], options: dict[str, Any], state: str) -> None:
+def fill_page(web_ui: Any, values: Mapping[str, str], options: WireObject, state: str) -> None:
     """Locust fills its start page from the command line just before it renders it, with no hook between."""
     fields = (values[name] for name in ("user_count", "spawn_rate", "run_time", "host"))
     web_ui.template_args.update(zip(_PAGE_ARGS, (*fields, options, False, state), strict=True))
@@ -231,7 +232,7 @@ def send_stats(runner: Runner) -> None:
         runner._send_stats()
 
 
-def shift_stats(report: dict[str, Any], skew: float) -> None:
+def shift_stats(report: WireObject, skew: float) -> None:
     """Move a worker's stats onto the master's clock, or Locust's requests/s would span the difference."""
     report["stats_total"]["start_time"] = float("inf")  # The master keeps the earliest, which is its own.
     for entry in (*report["stats"], report["stats_total"]) if abs(skew) > 0.1 else ():

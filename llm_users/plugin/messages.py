@@ -1,11 +1,12 @@
 """What master and workers say to each other. Times are on the master's clock."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from llm_users.clients import ServerInfo
 from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.untyped import UserData
 from llm_users.plugin.budget import Lease, Usage
 from llm_users.plugin.schedule import Schedule
 from llm_users.workload import Job
@@ -28,7 +29,7 @@ class Message(msgspec.Struct, tag=True):
 class Setup(msgspec.Struct):
     """What one User class sends to."""
 
-    config: dict[str, Any]
+    config: UserData
     servers: dict[str, ServerInfo]
     """By the name of the target, like `ca_texts`."""
     ca_texts: dict[str, str]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 from llm_users.config import Config, Stage, load_config
 from llm_users.config.load import DEFAULT_DURATION
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError
 
 
@@ -27,7 +28,7 @@ class Settings:
     """`users`, `spawn_rate` and `run_time` are Locust's -u, -r and -t, or their fields in the form."""
 
     file: str | None = None
-    overrides: Mapping[str, Any] = field(default_factory=dict)
+    overrides: UserData = field(default_factory=dict)
     out: str | None = None
     hosts: Mapping[str, str | None] = field(default_factory=dict)
     """Each class's own `host`, noted before Locust writes over it."""
@@ -40,7 +41,7 @@ class Settings:
     repeat_flags: Callable[[], list[str]] = list
     """Locust's flags that shape the test, as they stand when the run starts."""
 
-    def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
+    def overridden(self, overrides: UserData) -> "Settings":
         kept = {key: value for key, value in self.overrides.items() if key not in overrides}
         return replace(self, overrides={**kept, **overrides})  # They are applied in order.
 
@@ -88,7 +89,7 @@ class Settings:
     def _paced(self, config: Config, shaped: bool) -> Config:
         """Lay Locust's flags and the defaults over `load`."""
         load = config.load
-        changes: dict[str, Any]
+        changes: UserData
         if shaped or self.search:
             if self.search and (shaped or self.users or self.run_time):
                 raise InputError("a search sets the load and its length itself. Remove -u, -t and any shape.")
@@ -128,7 +129,7 @@ class Settings:
         return _with_load(config, changes)
 
 
-def _with_load(config: Config, changes: Mapping[str, Any]) -> Config:
+def _with_load(config: Config, changes: UserData) -> Config:
     return config.model_copy(update={"load": config.load.model_copy(update=changes)})
 
 

@@ -9,6 +9,7 @@ from locust import User
 
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import DEFAULT_SCENARIO, Request
+from llm_users.datatypes.untyped import WireObject
 from llm_users.plugin.own_request import checked, plain_name
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.caught import CaughtReply
@@ -16,7 +17,7 @@ from llm_users.plugin.worker.control import WORKERS
 from llm_users.plugin.worker.pacer import Pacer
 from llm_users.plugin.worker.standalone import Standalone
 
-_Prompt = str | list[dict[str, Any]]
+_Prompt = str | list[WireObject]
 
 
 class TargetClient:
@@ -42,7 +43,7 @@ class TargetClient:
         *,
         name: str = DEFAULT_SCENARIO,
         model: str | None = None,
-        tools: list[dict[str, Any]] | None = None,
+        tools: list[WireObject] | None = None,
         headers: dict[str, str] | None = None,
         catch_response: bool = False,
         **params: Any,

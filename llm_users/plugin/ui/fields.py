@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from llm_users.config import Config, parse_setting
 from llm_users.config.usable import can_use, why_unmeasurable
+from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Fix, InputError, rename_keys
 
 
@@ -108,7 +109,7 @@ def to_text(value: Any, unit: str = "") -> str:
     return value if isinstance(value, str) else f"{value * (100 if unit == '%' else 1):.12g}{unit}"
 
 
-def overrides(name: str, text: str) -> dict[str, Any]:
+def overrides(name: str, text: str) -> UserData:
     """What a field's text sets in the config. Raises InputError."""
     field = FIELDS[name]
     if not text:

@@ -1,7 +1,7 @@
 """The form's one choice of load: users, a rate, the config's own stages or trace, its search, or a shape."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,7 +78,7 @@ def offered(values: Mapping[str, str], shape: Any) -> list[str]:
     return [name for name in _FIELDS[values["llm_load"]] if name not in unused]
 
 
-def applied(settings: Settings, values: Mapping[str, str], used: Mapping[str, Any]) -> Settings:
+def applied(settings: Settings, values: Mapping[str, str], used: Collection[str]) -> Settings:
     """Takes out of the config what belongs to another choice. `used` names the fields that are offered."""
     choice = values["llm_load"]
     if choice == "shape":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from gevent import subprocess
 from gevent.lock import Semaphore
@@ -31,9 +31,18 @@ def _size(size: int) -> str:
     return f"{number(size / 1e6)} MB" if size >= 1e6 else f"{max(round(size / 1e3), 1)} kB"
 
 
+class Row(TypedDict):
+    """What the list of runs shows for a run that has ended."""
+
+    name: str
+    facts: str
+    verdict: str
+    tone: str
+    files: dict[str, str]
+
+
 @cache
-def row(folder: Path) -> dict[str, Any]:
-    """What the list of runs says of one that has ended."""
+def row(folder: Path) -> Row:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         search = json.loads((folder / "search.json").read_bytes()) if "search.json" in files(folder) else None

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import gevent
 from flask import Response, jsonify, request
 from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
+from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
@@ -23,6 +24,22 @@ _BUSY = "A run is under way. Stop it before you start another."
 _FOR_LOCUST = ("user_classes", "shape_class", "profile")
 _CUSTOM = ("llm_config", "llm_api", "llm_model", "llm_input_tokens", "llm_output_tokens", "llm_rate")
 """Listed among Locust's custom parameters, where a script or another front end looks for them."""
+
+
+class FormView(TypedDict):
+    """The start form, as form.js reads it. The first five are those of `Filled`."""
+
+    defaults: dict[str, str]
+    values: dict[str, str]
+    choices: dict[str, dict[str, str]]
+    notes: dict[str, str]
+    errors: dict[str, str]
+    typed: dict[str, str]
+    offered: list[str]
+    notable: list[str]
+    """The offered fields that hold more than a trivial value."""
+    refusal: str
+    """Why no run can start now; empty if one can."""
 
 
 class Swarm:
@@ -44,7 +61,7 @@ class Swarm:
         classes = [*filter(is_llm_user, environment.user_classes)] or [*filter(is_llm_user, available)]
         return self._form.fill(typed, classes, shape)
 
-    def view(self) -> dict[str, Any]:
+    def view(self) -> FormView:
         """The form for the page. What is posted becomes the next run's, unless a run is under way."""
         typed = _ours(request.form) if request.method == "POST" else self._form.typed
         filled, busy = self._fill(typed, request.values.get("shape_class")), self._master.busy
@@ -55,7 +72,11 @@ class Swarm:
         if picked and not any(map(is_llm_user, picked)):
             filled = filled.without_llm_users()
         return {
-            **{name: getattr(filled, name) for name in ("defaults", "values", "choices", "notes", "errors")},
+            "defaults": filled.defaults,
+            "values": filled.values,
+            "choices": filled.choices,
+            "notes": filled.notes,
+            "errors": filled.errors,
             "typed": typed,
             "offered": list(filled.offered),
             "notable": [
@@ -90,7 +111,7 @@ class Swarm:
             raise InputError("load.users must be a whole number", key="load.users")
         self._form.typed, self._running = self._form.typed | asked, self._running | asked
 
-    def describe_page(self) -> dict[str, Any]:
+    def describe_page(self) -> WireObject:
         """Puts the next run's settings among the arguments of Locust's start page."""
         if request.endpoint == locust_compat.INDEX_VIEW:
             filled = self._fill(self._form.typed)
@@ -114,7 +135,7 @@ class Swarm:
         starting = self._master.status().state in state.STARTING
         return "spawning" if starting or states[0] == "spawning" else "running"
 
-    def _custom_options(self) -> dict[str, Any]:
+    def _custom_options(self) -> WireObject:
         options = locust_compat.form_options(self._web)
         return {name: option for name, option in options.items() if not name.startswith("llm_")}
 

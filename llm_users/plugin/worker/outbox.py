@@ -12,6 +12,7 @@ from locust.env import Environment
 
 from llm_users.datatypes.record import Flow, Record
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import UserData
 from llm_users.plugin.messages import Batch
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.endpoint import Endpoint
@@ -28,7 +29,7 @@ class Call(msgspec.Struct):
 
     endpoint: Endpoint
     request: Request
-    context: dict[str, Any]
+    context: UserData
     due: float | None
     aside: bool
     """It is not part of the load, and counts as warm-up."""

@@ -10,6 +10,7 @@ from locust.env import Environment
 
 from llm_users.datatypes.record import Flow, Record, unpack_gaps
 from llm_users.datatypes.request import Request
+from llm_users.datatypes.untyped import UserData
 from llm_users.plugin import events, locust_compat
 from llm_users.text.safe import one_line
 
@@ -37,7 +38,7 @@ def token_listener(request: Request) -> Callable[[str, float, str], None] | None
     return lambda text, ms, kind: events.token.fire(request=request, text=text, elapsed_ms=ms, kind=kind)
 
 
-def publish(environment: Environment, record: Record, context: dict[str, Any]) -> None:
+def publish(environment: Environment, record: Record, context: UserData) -> None:
     """Fire a request's events. Its token rows follow in `log_tokens`, which is cheaper in batches."""
     if not record.warmup:
         name = _row(f"{record.scenario} (probe)" if record.probe else record.scenario)
