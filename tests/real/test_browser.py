@@ -19,8 +19,11 @@ PROCESSES = pytest.mark.parametrize("flags", [(), ("--processes", 2)], ids=["one
 
 
 @pytest.fixture
-def page(browser):
-    """Its console must stay free of errors, and it may ask nothing of another host."""
+def page(browser, runs):
+    """Its console must stay free of errors, and it may ask nothing of another host.
+
+    It takes `runs` so that it is closed before the web UI that it polls is killed.
+    """
     problems, elsewhere = [], re.compile(r"^(?!http://127\.0\.0\.1:|data:)")
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
         context.set_default_timeout(60_000)
