@@ -19,7 +19,7 @@ from llm_users.plugin.worker.control import Worker
 
 
 @dataclass
-class FrontDoor:
+class CommandContext:
     """What a command of ours hands through Locust's `main`, which takes no arguments, and gets back."""
 
     settings: Settings | None = None
@@ -29,11 +29,11 @@ class FrontDoor:
     """Locust's, with the options that a locustfile adds."""
 
 
-FRONT_DOOR = FrontDoor()
+COMMAND = CommandContext()
 
 
 def add_options(parser: Any, **_: Any) -> None:
-    FRONT_DOOR.parser = parser
+    COMMAND.parser = parser
     group = parser.add_argument_group("llm-users options")
     for flag, value, about in (
         ("config", "<filename>", "The YAML file that names the server, the workload and the load."),
@@ -51,20 +51,20 @@ def attach(environment: Environment, **_: Any) -> None:
     classes = (environment.available_user_classes or {}).values()
     if runner is None or options is None or not any(map(is_llm_user, classes)):
         return
-    FRONT_DOOR.terminal = terminal = Terminal(environment, front_door=FRONT_DOOR.settings is not None)
+    COMMAND.terminal = terminal = Terminal(environment, from_our_command=COMMAND.settings is not None)
     try:
         locust_compat.check(runner)
     except InputError as error:
         terminal.error(str(error))
         system.abort(Exit.BAD_INPUT, bool(options.processes))
     taskless = [each.__name__ for each in classes if is_llm_user(each) and not each._has_tasks()]
-    locust_compat.correct_locust(environment, taskless, any(map(is_llm_user, environment.user_classes)))
+    locust_compat.patch_locust(environment, taskless, any(map(is_llm_user, environment.user_classes)))
     locust_compat.ignore_locusts_signal_handlers()
     if not isinstance(runner, MasterRunner):
         Worker(environment)
     if isinstance(runner, WorkerRunner):
         return
-    FRONT_DOOR.master = master = Master(environment, _settings(environment), terminal)
+    COMMAND.master = master = Master(environment, _settings(environment), terminal)
     terminal.status = master.status
     try:
         if any(map(is_llm_user, environment.user_classes)):
@@ -83,7 +83,7 @@ def attach(environment: Environment, **_: Any) -> None:
 
 
 def _settings(environment: Environment) -> Settings:
-    options, given = environment.parsed_options, FRONT_DOOR.settings or Settings()
+    options, given = environment.parsed_options, COMMAND.settings or Settings()
     assert options
     classes = environment.available_user_classes or {}
     return replace(
@@ -95,5 +95,5 @@ def _settings(environment: Environment) -> Settings:
         spawn_rate=options.spawn_rate,
         run_time=options.run_time,
         allow_untrusted=given.allow_untrusted or options.llm_allow_untrusted,
-        repeat_flags=partial(repeat_flags, environment, FRONT_DOOR.parser),
+        repeat_flags=partial(repeat_flags, environment, COMMAND.parser),
     )

@@ -16,7 +16,7 @@ from locust.exception import RPCError
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Exit, InputError
 from llm_users.plugin import locust_compat, locustfile, system
-from llm_users.plugin.hooks import FRONT_DOOR
+from llm_users.plugin.hooks import COMMAND
 from llm_users.plugin.settings import Settings
 
 _LOCUSTFILE = locustfile.__file__
@@ -39,9 +39,7 @@ def launch(
     search: bool = False,
     allow_untrusted: bool = False,
 ) -> Launched:
-    FRONT_DOOR.settings = Settings(
-        config_file, overrides, out, search=search, allow_untrusted=allow_untrusted
-    )
+    COMMAND.settings = Settings(config_file, overrides, out, search=search, allow_untrusted=allow_untrusted)
     defaults = {"LOCUST_LOCUSTFILE": _LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
     if "--processes" in locust_args and not any(word.startswith("--master") for word in locust_args):
         # On Locust's usual port, these workers could join the master of another run on this machine.
@@ -49,9 +47,9 @@ def launch(
             port = str(probe.getsockname()[1])
         defaults |= {"LOCUST_MASTER_BIND_PORT": port, "LOCUST_MASTER_NODE_PORT": port}
     status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
-    error = "\n".join(FRONT_DOOR.terminal.errors if FRONT_DOOR.terminal else ())
-    if FRONT_DOOR.master and FRONT_DOOR.master.run:
-        return Launched(status, FRONT_DOOR.master.run.folder.path, error)
+    error = "\n".join(COMMAND.terminal.errors if COMMAND.terminal else ())
+    if COMMAND.master and COMMAND.master.run:
+        return Launched(status, COMMAND.master.run.folder.path, error)
     # Locust's 1 for a start that failed would read as a server that fell short.
     return Launched(Exit.BAD_INPUT if status in (1, -1) else status, None, error)
 

@@ -15,8 +15,8 @@ from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.plugin.user_client import UserClient
 from llm_users.plugin.worker.arrivals import Arrival
-from llm_users.plugin.worker.census import Census
 from llm_users.plugin.worker.control import WORKERS
+from llm_users.plugin.worker.user_tracker import UserTracker
 
 _LOCKS: WeakValueDictionary[int, Semaphore] = WeakValueDictionary()
 """One for each workload's iterator, by its id: users may share a generator, which cannot be entered twice."""
@@ -41,7 +41,7 @@ class LLMUser(User):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         self.client = UserClient(self)
-        self._census = WORKERS[environment].census if environment in WORKERS else Census()
+        self._user_tracker = WORKERS[environment].user_tracker if environment in WORKERS else UserTracker()
         self._requests: Iterator[Request] | None = None
         self._iterating = Semaphore()
         self._stopped_by_locust = False
@@ -54,9 +54,9 @@ class LLMUser(User):
 
     def start(self, group: Any) -> Any:
         poller().catch_up()  # Locust starts hundreds of users in a row.
-        self._census.started(self)
+        self._user_tracker.started(self)
         greenlet = super().start(group)
-        greenlet.rawlink(lambda _: self._census.ended(self, by_itself=not self._stopped_by_locust))
+        greenlet.rawlink(lambda _: self._user_tracker.ended(self, by_itself=not self._stopped_by_locust))
         return greenlet
 
     def stop(self, force: bool = False) -> Any:
@@ -84,7 +84,7 @@ class LLMUser(User):
         with self._iterating:
             request = next(self._requests, None)
         if request is None:
-            self._census.finished(self)
+            self._user_tracker.finished(self)
             return False
         if not isinstance(request, Request):
             self._requests, self._iterating = iter(()), Semaphore()
@@ -95,13 +95,13 @@ class LLMUser(User):
         return True
 
     def _set_up_for_arrivals(self) -> None:
-        self._census.started(self)
+        self._user_tracker.started(self)
         self.client._pacer.set_up_for_arrivals()
 
     def _arrive(self, arrival: Arrival) -> None:
         """Serve one arrival of an open loop."""
         if self._runs_workload:
-            self.client._pacer.hold_arrival(arrival)
+            self.client._pacer.play_arrival(arrival)
         elif self._has_tasks():
             task: Any = random.choice(self.tasks)
             self.client._pacer.serve(arrival, lambda: task(self))
@@ -117,6 +117,6 @@ def _run_workload(user: LLMUser) -> None:
     if user.environment not in WORKERS:
         raise InputError("a workload needs a run. Start it with `locust` or `llm-users run`, or add a task.")
     if user.workload is None:
-        user.client._pacer.hold_next()
+        user.client._pacer.play_next()
     elif not user._send_next():
-        user.client._pacer.sender.rest(None)
+        user.client._pacer.sender.pause(None)

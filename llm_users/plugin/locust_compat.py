@@ -22,8 +22,8 @@ from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
 
 TESTED = "2.49"
-_FEW = 12
-_WORKERS_BACK = 5.0
+_FEWEST_FOR_NUMPY = 12
+_WORKERS_READY_TIMEOUT = 5.0
 """Seconds that workers get to say that they are ready again after a stop."""
 INDEX_VIEW, SWARM_VIEW, STATS_VIEW = "locust.index", "locust.swarm", "locust.request_stats"
 PAGE_NAMES = {
@@ -91,7 +91,7 @@ def wrap_runner(runner: Runner, start: Callable[..., None], stop: Callable[..., 
     vars(runner).update(start=start, stop=stop)
 
 
-def stop_for_certain(runner: Runner, locust_stop: Callable[..., None], workers_stay: bool) -> None:
+def stop_and_wait(runner: Runner, locust_stop: Callable[..., None], workers_stay: bool) -> None:
     """A master's `stop` returns before its workers are ready again, and stays `stopping` for a lost one."""
     if not isinstance(runner, MasterRunner):
         return locust_stop()
@@ -99,7 +99,7 @@ def stop_for_certain(runner: Runner, locust_stop: Callable[..., None], workers_s
     locust_stop(send_stop_to_client=workers_stay)
     if runner.state == runners.STATE_INIT or not workers_stay:
         return
-    deadline = monotonic() + runner.environment.stop_timeout + _WORKERS_BACK
+    deadline = monotonic() + runner.environment.stop_timeout + _WORKERS_READY_TIMEOUT
     while workers - {node.id for node in runner.clients.ready} and monotonic() < deadline:
         gevent.sleep(0.05)
     runner.update_state(runners.STATE_STOPPED)
@@ -265,7 +265,7 @@ def log_many(request_stats: stats.RequestStats, name: str, kind: str, values: An
     """What the row's `log` would do for each number in a list or an array, at a fraction of the cost."""
     if not len(values):
         return
-    entry, singly = request_stats.get(name, kind), len(values) if len(values) < _FEW else 1
+    entry, singly = request_stats.get(name, kind), len(values) if len(values) < _FEWEST_FOR_NUMPY else 1
     for value in values[:singly]:
         entry.log(value.item() if isinstance(value, np.generic) else value, 0)
     rest = np.asarray(values[singly:])
@@ -291,7 +291,7 @@ def task_errors(runner: Runner) -> list[Any]:
 # Corrections
 
 
-def correct_locust(environment: Environment, taskless: list[str], timed_by_us: bool) -> None:
+def patch_locust(environment: Environment, taskless: list[str], timed_by_us: bool) -> None:
     """`taskless` names the classes that run the workload, as they have no task of their own."""
     if isinstance(environment.runner, WorkerRunner):
         # In Locust 2.48, a forked worker would print its own empty stats into the master's JSON.

@@ -62,7 +62,9 @@ class Settings:
                 "or a URL (llm-users run --url URL, or locust -H URL).",
                 key="target.url",
             )
-        return {each.__name__: self._paced(self._for_class(each, classes), shaped) for each in classes}
+        return {
+            each.__name__: self._with_locust_flags(self._for_class(each, classes), shaped) for each in classes
+        }
 
     def as_written(self, classes: Sequence[UserClass], default_url: str) -> Config:
         """The first class's config, before Locust's flags and the defaults of `load`."""
@@ -86,7 +88,7 @@ class Settings:
             )
         return load_config(self.file, {**overrides, "target.api": apis[0]}, {"target.url": url})
 
-    def _paced(self, config: Config, shaped: bool) -> Config:
+    def _with_locust_flags(self, config: Config, shaped: bool) -> Config:
         """Lay Locust's flags and the defaults over `load`."""
         load = config.load
         changes: UserData

@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 _M_ARENA_MAX = -8
 _OTHER_FILES = 64
-_SLOW_REPLY = 30
+_SLOW_REPLY_SECONDS = 30
 """Seconds of arrivals that may plausibly be open at once."""
-_SAME_SIGNAL = 0.1
+_DUPLICATE_WITHIN = 0.1
 """`timeout` and `make` signal a process and its group, so that one signal comes twice."""
 
 
@@ -49,7 +49,7 @@ def yield_to_loop() -> None:
 
 
 @cache
-def calm_collector() -> None:
+def tune_garbage_collector() -> None:
     """A full garbage collection stops the loop for tens of milliseconds; keep them small and rare."""
     gevent.config.track_greenlet_tree = False
     gc.freeze()
@@ -69,7 +69,7 @@ def return_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def claim_files(config: Config, workers: int) -> list[str]:
+def raise_open_files_limit(config: Config, workers: int) -> list[str]:
     """Raise the open-files limit. Refuse users that cannot fit in it, and warn of a rate that may not."""
     if sys.platform == "win32":
         return []
@@ -85,7 +85,7 @@ def claim_files(config: Config, workers: int) -> list[str]:
     fix = "Raise it with `ulimit -n`, or add workers."
     if (needed := math.ceil(load.peak_users / workers) + _OTHER_FILES) > limit:
         raise InputError(f"the load needs {needed:,} open files a process, and the limit is {limit:,}. {fix}")
-    if min(load.peak_rate * _SLOW_REPLY, load.max_in_flight) / workers + _OTHER_FILES > limit:
+    if min(load.peak_rate * _SLOW_REPLY_SECONDS, load.max_in_flight) / workers + _OTHER_FILES > limit:
         return [f"The open-files limit is {limit:,}, which this rate will reach if replies are slow. {fix}"]
     return []
 
@@ -99,7 +99,7 @@ def take_signals(handler: Callable[[int], None]) -> None:
 
     def once(number: int) -> None:
         nonlocal last
-        if time.monotonic() - last > _SAME_SIGNAL:
+        if time.monotonic() - last > _DUPLICATE_WITHIN:
             last = time.monotonic()
             handler(number)
 

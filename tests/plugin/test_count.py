@@ -30,7 +30,7 @@ class ModelWorker:
         self.lease, self.usage, self.jobs = Lease(0), Usage(), Jobs(takers=users)
         self.queue, self.timed, self.wanting, self.open = deque(), [], [], []
         self.measured = []
-        self.frozen_until = self.cut_until = self.heard = 0.0
+        self.frozen_until = self.cut_until = self.last_heard = 0.0
         self.leaving = self.gone = False
 
     def step(self, now):
@@ -97,18 +97,20 @@ class ModelRun:
 
     def join(self):
         self.models[f"w{len(self.models)}"] = model = ModelWorker(self.rng, *self._model)
-        model.heard = self.now
+        model.last_heard = self.now
 
     def tick(self):
         self.now = now = self.now + TICK
-        connected = {name: name for name, model in self.models.items() if now - model.heard < MISSING_AFTER}
+        connected = {
+            name: name for name, model in self.models.items() if now - model.last_heard < MISSING_AFTER
+        }
         for worker in self.workers.update(connected, now):
             worker.ready = Ready()
         for name, model in self.models.items():
             model.step(now)
             while model.outbox and now >= model.cut_until and self.rng.random() < 0.8:
                 self.workers.note(self.workers.all[name], model.outbox.popleft(), now)
-                model.heard = now
+                model.last_heard = now
         self.workers.share_budget(now)
         self.workers.renew_leases()
         while self.dealer.deal(self.schedule, now):
@@ -164,7 +166,7 @@ def test_the_total_is_exact_while_workers_join_leave_freeze_and_are_cut_off_brie
                 model.frozen_until = run.now + run.rng.uniform(0, 12)
             if (
                 (model := run.sometimes(0.05))
-                and run.now - model.heard < 0.5
+                and run.now - model.last_heard < 0.5
                 and run.now >= model.frozen_until
             ):
                 model.cut_until = run.now + run.rng.uniform(0, 2)
@@ -195,7 +197,7 @@ def test_a_worker_that_is_cut_off_for_good_stops_before_its_share_goes_to_others
         lost = run.models["w1"]
         lost.cut_until = float("inf")
         run.play()
-        assert 0 < lost.measured[-1][0] - lost.heard <= 4.0, seed
+        assert 0 < lost.measured[-1][0] - lost.last_heard <= 4.0, seed
 
 
 @pytest.mark.parametrize("kind", ["users", "rate"])

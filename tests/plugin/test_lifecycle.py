@@ -36,12 +36,12 @@ def test_in_any_order_of_events_a_run_only_moves_toward_its_end():
             any_event(life, rng)
             if before["ending"]:
                 assert life.state is before["state"] or life.state in CLOSING, seed
-                assert life.ending in (before["ending"], Ending.FAILED, Ending.DESERTED), seed
+                assert life.ending in (before["ending"], Ending.FAILED, Ending.NO_WORKERS), seed
             if before["state"] in (State.WRITING, State.ENDED):
                 assert CLOSING.index(life.state) >= CLOSING.index(before["state"]), seed
                 assert life.problem or life.interrupted == before["interrupted"], seed
             assert life.problem is (before["problem"] or life.problem), seed
-            early = life.ending in (Ending.STOPPED, Ending.SIGNAL, Ending.DESERTED, Ending.FAILED)
+            early = life.ending in (Ending.STOPPED, Ending.SIGNAL, Ending.NO_WORKERS, Ending.FAILED)
             assert life.result(False) == "interrupted" or not (early or life.cut_off), seed
             assert life.result(True) == "incomplete"
 
@@ -94,8 +94,8 @@ def test_a_target_that_refuses_everything_is_named_though_another_answers():
     first = FirstReplies(known_ready=True)
     first.add(batch(None, "http_401"), 0, 10)
     first.add(batch("http_401", target="ranker"), 0, 10)
-    assert first.problem(all_in=False) is None
-    assert "targets.ranker.api_key_env" in str(first.problem(all_in=True))
+    assert first.problem(is_final=False) is None
+    assert "targets.ranker.api_key_env" in str(first.problem(is_final=True))
 
 
 def test_stalls_that_adjoin_are_one():

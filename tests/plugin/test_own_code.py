@@ -204,14 +204,14 @@ class Model(LLMUser):
 
 def test_a_reader_of_the_tally_may_be_killed(runs, simulator):
     code = """
-from llm_users.plugin.hooks import FRONT_DOOR
+from llm_users.plugin.hooks import COMMAND
 
 class Model(LLMUser):
     @task
     def ask(self):
         self.client.generate("Hello", 2)
         for _ in range(10):
-            reader = gevent.spawn(lambda: FRONT_DOOR.master.run.tally)
+            reader = gevent.spawn(lambda: COMMAND.master.run.tally)
             gevent.sleep(0.002)
             reader.kill()
 """

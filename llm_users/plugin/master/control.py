@@ -57,9 +57,9 @@ class Master:
         self._life = Lifecycle(State.IDLE)
         self._controller: LoadController | None = None
         """Set while a run has load."""
-        self._conductor: Any = None
-        self._decided, self._test_started, self._written = Event(), Event(), Event()
-        self._decided.set()
+        self._run_greenlet: Any = None
+        self._start_settled, self._test_started, self._written = Event(), Event(), Event()
+        self._start_settled.set()
         self._written.set()
         self._stopping = Semaphore()
         self._signalled = False
@@ -96,7 +96,7 @@ class Master:
 
     def wait_for_start(self, timeout: float | None = None) -> bool:
         """Until the load has begun, or it is clear that it will not."""
-        return bool(self._decided.wait(timeout))
+        return bool(self._start_settled.wait(timeout))
 
     def change_users(self, users: int, rate: float) -> None:
         if self._controller and users != self._spawner.users:
@@ -108,8 +108,8 @@ class Master:
         self._life.stop(ending)
 
     def _cancel_start(self) -> None:
-        if not self._decided.is_set() and self._life.ending is None:
-            gevent.spawn(lambda: self._decided.is_set() or self._conductor.kill())
+        if not self._start_settled.is_set() and self._life.ending is None:
+            gevent.spawn(lambda: self._start_settled.is_set() or self._run_greenlet.kill())
 
     def _on_start(
         self,
@@ -123,9 +123,11 @@ class Master:
             self._spawner.go([ramp])
         elif not self.busy and self._runner.state not in (STATE_RUNNING, STATE_SPAWNING):
             self._life = Lifecycle()
-            for event in (self._decided, self._test_started, self._written):
+            for event in (self._start_settled, self._test_started, self._written):
                 event.clear()
-            self._conductor = gevent.spawn(self._conduct, self._life, self.settings, ramp if shaped else None)
+            self._run_greenlet = gevent.spawn(
+                self._execute_run, self._life, self.settings, ramp if shaped else None
+            )
             self.wait_for_start()
         elif self._controller and not self._life.ending and shaped:
             self._spawner.go([ramp])
@@ -145,9 +147,9 @@ class Master:
         if not self._stopping.locked():
             with self._stopping:
                 self._spawner.halt()
-                locust_compat.stop_for_certain(self._runner, self._locust_stop, send_stop_to_client)
+                locust_compat.stop_and_wait(self._runner, self._locust_stop, send_stop_to_client)
 
-    def _conduct(self, life: Lifecycle, settings: Settings, shape_tick: Ramp | None) -> None:
+    def _execute_run(self, life: Lifecycle, settings: Settings, shape_tick: Ramp | None) -> None:
         """One run, from its checks to its end. Whatever happens once load has begun, it is written."""
         try:
             run, controller = self._begin(life, settings, shape_tick)
@@ -163,15 +165,15 @@ class Master:
         except Exception as error:
             life.fail(as_problem(error))
         try:
-            self._conclude(life)
+            self._write_results(life)
         except Exception as error:
             self._terminal.error(str(as_problem(error)))
         if self.run:
             self.run.running = False
         self._controller = None
-        self._decided.set()
+        self._start_settled.set()
         self._written.set()
-        self._wind_up(life)
+        self._stop_locust(life)
 
     def _begin(self, life: Lifecycle, settings: Settings, tick: Ramp | None) -> tuple[Run, LoadController]:
         configs = self.configs(settings)
@@ -180,22 +182,22 @@ class Master:
             logger.info("%s sets the load, in place of the config's `load`.", type(shape).__name__)
         uses_workload = any(not each._has_tasks() and each.workload is None for each in self._classes)
         run = Run(prepare(configs, uses_workload, life), life, self._fleet)
-        run.assemble()
+        run.wait_for_workers()
         for each in self._classes:
             each.host = configs[each.__name__].target.url  # For Locust's pages.
-        system.calm_collector()
+        system.tune_garbage_collector()
         controller = LoadController(self._environment, run, self._spawner, search)
         controller.spawn_first_users(tick)
         self._test_started.wait()
         run.wait_until_started()
-        controller.draw_up_schedule()
+        controller.build_schedule()
         run.begin(settings)
         run.info.shape = type(shape).__name__ if shape else None
         self.run, self._controller = run, controller
-        self._decided.set()
+        self._start_settled.set()
         return run, controller
 
-    def _conclude(self, life: Lifecycle) -> None:
+    def _write_results(self, life: Lifecycle) -> None:
         run, controller = self.run, self._controller
         if run is None or controller:
             self._exit_status = Exit.BAD_INPUT
@@ -205,8 +207,8 @@ class Master:
                 self._terminal.error(str(life.problem))
             return
         if not run.workers.working:
-            life.end(Ending.DESERTED)
-        run.info.deserted = life.ending is Ending.DESERTED
+            life.end(Ending.NO_WORKERS)
+        run.info.deserted = life.ending is Ending.NO_WORKERS
         run.info.other_failures = other_failures(self._runner, run)
         summary = run.finish(controller.search)
         self.folders.append(run.folder.path)
@@ -218,7 +220,7 @@ class Master:
         self._exit_status = search_status(run.search) if run.search else exit_status(summary)
         self._terminal.summary(summary, run.folder.path, run.search)
 
-    def _wind_up(self, life: Lifecycle) -> None:
+    def _stop_locust(self, life: Lifecycle) -> None:
         """Do what Locust does when its own run time is over, as its timer is off."""
         gevent.sleep(0.01)  # Whoever has called `stop` or `quit` goes first.
         self._stopping.wait()
@@ -240,7 +242,9 @@ class Master:
 
     def _on_signal(self, number: int) -> None:
         first, self._signalled = not self._signalled, True
-        waiting_for_workers = self._conductor is None and (self._options.headless or self._options.autostart)
+        waiting_for_workers = self._run_greenlet is None and (
+            self._options.headless or self._options.autostart
+        )
         if first and (not self._written.is_set() or waiting_for_workers):
             self._environment.process_exit_code = 128 + number
         if first and self._controller and self.run:
@@ -260,11 +264,11 @@ class Master:
             return
         self._terminal.error(f"worker {worker} was refused: {why}")
         if self._options.headless and len(self._fleet.refused) == 1:
-            gevent.spawn(self._give_up)
+            gevent.spawn(self._abort_start)
 
-    def _give_up(self) -> None:
+    def _abort_start(self) -> None:
         self._environment.process_exit_code = Exit.BAD_INPUT
-        waiting_for_workers = self._conductor is None
+        waiting_for_workers = self._run_greenlet is None
         self._runner.quit()
         if waiting_for_workers:
             system.abort(Exit.BAD_INPUT, bool(self._options.processes))

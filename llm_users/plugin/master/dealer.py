@@ -13,7 +13,7 @@ from llm_users.workload import Job, arrival_times
 
 _AHEAD = 1.0
 """Seconds before their time at which timed jobs are dealt."""
-_LAST_CALL = 0.1
+_SKIP_WITHIN = 0.1
 """An arrival for which the count has no room is skipped when it is this near."""
 _LEAST_RESERVE = 32
 _ROUNDING = 1e-5
@@ -25,7 +25,7 @@ class Dealer:
     def __init__(self, config: Config, source: Iterator[Job], workers: Workers, at_a_time: int) -> None:
         self._config, self._source, self._workers, self._at_a_time = config, source, workers, at_a_time
         self._random = random.Random(f"{config.seed} arrivals")
-        self._dry = False
+        self._exhausted = False
         self._turn = 0
         self._phase: Phase | None = None
         self._times: Iterator[float | Job] = iter(())
@@ -37,7 +37,7 @@ class Dealer:
         """A trace has been played to its end."""
         working = self._workers.working
         busy = any(w.report.jobs.running or w.timed > w.report.jobs.arrived for w in working)
-        return self._dry and not busy
+        return self._exhausted and not busy
 
     def deal(self, schedule: Schedule, now: float) -> bool:
         """True if more are due."""
@@ -56,35 +56,35 @@ class Dealer:
         least = 2 + jobs.takers // 8 if self._config.workload.trace else max(jobs.takers, _LEAST_RESERVE)
         reserve = min(max(least, worker.pace), max(room - self._config.load.peak_users, 0) / (4 * workers))
         wanted = int(min(jobs.waiting + reserve - worker.in_queue, room))
-        hand = [job for _ in range(min(wanted, self._at_a_time)) if (job := self._draw())]
-        if hand:
-            for job in hand:
+        batch = [job for _ in range(min(wanted, self._at_a_time)) if (job := self._draw())]
+        if batch:
+            for job in batch:
                 job.at = None
-            worker.queued += len(hand)
-            self._workers.tell(worker, Deal(hand))
-        return bool(hand) and wanted > self._at_a_time
+            worker.queued += len(batch)
+            self._workers.tell(worker, Deal(batch))
+        return bool(batch) and wanted > self._at_a_time
 
     def _deal_timed(self, schedule: Schedule, now: float, workers: list[WorkerState]) -> bool:
         """To each worker in turn."""
-        hands: dict[int, list[Job]] = defaultdict(list)
+        batches: dict[int, list[Job]] = defaultdict(list)
         room, more = self._workers.room(), False
         for _ in range(self._at_a_time):
             entry = self._peek(schedule)
             if entry is None or (due := schedule.start + (at := _offset(entry))) > self.dealt_until:
                 break
             measured = due >= schedule.measured_from
-            if measured and room <= 0 and due > now + _LAST_CALL:
+            if measured and room <= 0 and due > now + _SKIP_WITHIN:
                 break
             self._next = None
             if (room > 0 or not measured) and (job := entry if isinstance(entry, Job) else self._draw()):
                 job.at, self._turn, room = at, self._turn + 1, room - measured
-                hands[self._turn % len(workers)].append(job)
+                batches[self._turn % len(workers)].append(job)
                 workers[self._turn % len(workers)].warm_up += not measured
         else:
             more = True
-        for index, hand in hands.items():
-            workers[index].timed += len(hand)
-            self._workers.tell(workers[index], Deal(hand))
+        for index, batch in batches.items():
+            workers[index].timed += len(batch)
+            self._workers.tell(workers[index], Deal(batch))
         return more
 
     def _peek(self, schedule: Schedule) -> float | Job | None:
@@ -111,7 +111,7 @@ class Dealer:
 
     def _draw(self) -> Job | None:
         job = next(self._source, None)
-        self._dry = job is None
+        self._exhausted = job is None
         return job
 
 

@@ -5,13 +5,13 @@ from llm_users.datatypes.record import Flow, Record
 from llm_users.errors import Fix, InputError
 from llm_users.plugin.messages import Batch
 
-_ENOUGH = 10
+_REFUSALS_TO_FAIL = 10
 _UNAVAILABLE = "http_503"
 _KEY_REFUSED = ("http_401", "http_403", "grpc_unauthenticated", "grpc_permission_denied")
 _NO_SUCH_ROUTE = ("http_404", "http_405")
-_PATIENCE = 0.6
+_LOADING_AFTER = 0.6
 """Seconds of nothing but 503 that show a server to be loading."""
-_AT_WORK = 0.5
+_SERVED_AFTER = 0.5
 """A request that has been open for this long is being served, so a 503 beside it means overload."""
 _ROUNDING = 1e-5
 
@@ -56,15 +56,17 @@ class FirstReplies:
 
     def _note_answer(self, target: str | None, record: Record) -> None:
         refusals = self._refusals.setdefault(target, [])
-        if len(refusals) < _ENOUGH and (is_refusal(record.error) or record.error == failures.TESTER_BUG):
+        if len(refusals) < _REFUSALS_TO_FAIL and (
+            is_refusal(record.error) or record.error == failures.TESTER_BUG
+        ):
             refusals.append(record)
-        elif len(refusals) < _ENOUGH:
+        elif len(refusals) < _REFUSALS_TO_FAIL:
             self._accepted.add(target)
             del self._refusals[target]
 
     def decide(self, now: float, oldest_open: float | None) -> None:
-        if self._first_503 is not None and self.undecided and now - self._first_503 >= _PATIENCE:
-            self._ready = oldest_open is not None and now - oldest_open > _AT_WORK
+        if self._first_503 is not None and self.undecided and now - self._first_503 >= _LOADING_AFTER:
+            self._ready = oldest_open is not None and now - oldest_open > _SERVED_AFTER
             self._was_loading = not self._ready
 
     def release(self, measured_from: float, at_end: bool) -> tuple[list[Batch], int]:
@@ -83,10 +85,10 @@ class FirstReplies:
                     uncounted += isinstance(each, Record)
         return batches, uncounted
 
-    def problem(self, all_in: bool) -> InputError | None:
-        """Set if a target has refused all its requests. `all_in` says that no more are to be waited for."""
+    def problem(self, is_final: bool) -> InputError | None:
+        """Set if a target has refused all its requests. `is_final` says that no more are to be waited for."""
         for target, (first, *others) in self._refusals.items():
-            if all_in or len(others) + 1 == _ENOUGH:
+            if is_final or len(others) + 1 == _REFUSALS_TO_FAIL:
                 return _explain(first, target)
         return None
 

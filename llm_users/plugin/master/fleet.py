@@ -18,19 +18,19 @@ class Fleet:
         self._runner, self._on_refusal = runner, on_refusal
         self.link = Link(runner, self._receive, master=True)
         self.refused: set[str] = set()
-        self._vetted = {LOCAL}
+        self._verified = {LOCAL}
         self.listeners: dict[int, Callable[[str, ToMaster], None]] = {}
         """By the number of the run whose messages they take."""
-        runner.environment.events.worker_report.add_listener(self._vet)
+        runner.environment.events.worker_report.add_listener(self._check_version)
         runner.environment.events.reset_stats.add_listener(self._reset)
 
     def connected(self) -> dict[str, str]:
         """Their names, by id."""
         return {LOCAL: LOCAL} if self.link.local else locust_compat.connected_workers(self._runner)
 
-    def vetted(self) -> dict[str, str]:
+    def verified(self) -> dict[str, str]:
         """Those that have shown our version."""
-        return {each: name for each, name in self.connected().items() if each in self._vetted}
+        return {each: name for each, name in self.connected().items() if each in self._verified}
 
     def refuse(self, worker: str, why: str) -> None:
         self.refused.add(worker)
@@ -51,10 +51,10 @@ class Fleet:
         if not self.link.local:
             self.link.send(0, Reset())
 
-    def _vet(self, client_id: str, data: dict[str, Any], **_: Any) -> None:
+    def _check_version(self, client_id: str, data: dict[str, Any], **_: Any) -> None:
         version = data.get(VERSION_KEY)
         if version == __version__:
-            self._vetted.add(client_id)
+            self._verified.add(client_id)
         elif version is not None and client_id not in self.refused:
             why = (
                 f"it runs llm-users {version!s:.40}, and the master {__version__}. Install the same on both."

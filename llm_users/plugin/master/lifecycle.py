@@ -33,12 +33,12 @@ class Ending(StrEnum):
     SHAPE = "the shape ended"
     STOPPED = "it was stopped"
     SIGNAL = "it was interrupted"
-    DESERTED = "the last worker left"
+    NO_WORKERS = "the last worker left"
     FAILED = "it could not go on"
 
 
 _CLOSING = (State.DRAINING, State.WRITING, State.ENDED)
-_EARLY = (Ending.STOPPED, Ending.SIGNAL, Ending.DESERTED, Ending.FAILED)
+_EARLY = (Ending.STOPPED, Ending.SIGNAL, Ending.NO_WORKERS, Ending.FAILED)
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,7 +89,7 @@ class Lifecycle:
         """The first reason stands. But Locust stops a test that has lost its workers before we notice."""
         if self.state in (State.IDLE, State.WRITING, State.ENDED):
             return
-        if self.ending is None or (self.ending, ending) == (Ending.STOPPED, Ending.DESERTED):
+        if self.ending is None or (self.ending, ending) == (Ending.STOPPED, Ending.NO_WORKERS):
             self.ending = ending
             self.interrupted |= ending in _EARLY
 
@@ -109,7 +109,7 @@ class Lifecycle:
     def observe(self, workers: int, in_flight: int, requests_left: int | None, out_of_work: bool) -> None:
         """The end of the count or of the workload comes with the last reply, so no drain cuts that off."""
         if not workers:
-            self.end(Ending.DESERTED)
+            self.end(Ending.NO_WORKERS)
         elif requests_left == 0 and not in_flight:
             self.end(Ending.REQUESTS)
         elif out_of_work and not in_flight:

@@ -35,8 +35,8 @@ class LoadController:
         self._users: float | None = math.nan
         """The number that the schedule last asked for: None in an open loop, NaN in a ramp or a shape."""
         self._workers: set[str] = set()
-        self._counted = False
-        self._judged = 0.0
+        self._warned_of_mix = False
+        self._last_step_check = 0.0
 
     def spawn_first_users(self, shape_tick: Ramp | None) -> None:
         """They wait for the schedule, so that `test_start` and its listeners use up no measured time."""
@@ -47,7 +47,7 @@ class LoadController:
             ramps = isinstance(first, Stage) and first.to is not None and not self._load.warmup
             self._set_users(first.users, 0 if ramps else self._load.ramp)
 
-    def draw_up_schedule(self) -> None:
+    def build_schedule(self) -> None:
         self._schedule.start = self._soon()
         self._plan_from(self._schedule.start)
         self._workers = {worker.id for worker in self._run.workers.working}
@@ -97,7 +97,7 @@ class LoadController:
             f"The users were changed from {self._spawner.users} to {users} after "
             f"{self._run.now() - self._schedule.start:.0f} s, so the figures mix both."
         )
-        self._spawner.go([Ramp(users, rate, self._environment.user_classes)], self._space)
+        self._spawner.go([Ramp(users, rate, self._environment.user_classes)], self._set_spacing)
 
     def _follow(self, give_up: Callable[[], bool] = lambda: False) -> None:
         """Keep the users as the schedule says, until it ends or the run has an ending."""
@@ -122,7 +122,7 @@ class LoadController:
             rate = abs(phase.to - phase.users) / (phase.until - phase.start)
             self._users = math.nan
             ramps = [Ramp(phase.users, None, classes), Ramp(round(phase.to), rate or None, classes)]
-            self._spawner.go(ramps, self._space)
+            self._spawner.go(ramps, self._set_spacing)
         elif phase.users != self._users:
             self._set_users(phase.users, self._load.ramp)
 
@@ -202,8 +202,8 @@ class LoadController:
                     key="load.users",
                 )
             )
-        elif 0 < ours < sum(spawned.values()) and not self._counted:
-            self._counted = True
+        elif 0 < ours < sum(spawned.values()) and not self._warned_of_mix:
+            self._warned_of_mix = True
             self._run.warn(
                 f"Of the {asked} users asked for, {ours} send LLM requests; the classes' "
                 "`weight` and `fixed_count` decide. Figures by users name the whole number."
@@ -218,9 +218,9 @@ class LoadController:
             users, seconds = sum(each.fixed_count or 1 for each in classes), 0
         added = users - self._spawner.users
         rate = added / seconds if added > 0 and seconds else None
-        self._spawner.go([Ramp(users, rate, classes or None)], self._space)
+        self._spawner.go([Ramp(users, rate, classes or None)], self._set_spacing)
 
-    def _space(self, ramp: Ramp) -> None:
+    def _set_spacing(self, ramp: Ramp) -> None:
         self._schedule.spacing = 1 / ramp.rate if ramp.rate else 0.0
         if self._run.running:
             self._run.publish()
@@ -265,10 +265,13 @@ class LoadController:
         """Looks once a second, and when the step's time is up."""
         run, step, now = self._run, self._schedule.phases[-1], self._run.now()
         assert run.config.search
-        planned_end, last = step.start + run.config.search.step_duration, max(self._judged, step.start)
+        planned_end, last = (
+            step.start + run.config.search.step_duration,
+            max(self._last_step_check, step.start),
+        )
         if step.stage is None or not (now - last >= 1 or last < planned_end <= now):
             return False
-        self._judged = now
+        self._last_step_check = now
         figures = run.tally.stage(step.stage)
         return search.hopeless(figures) or (now >= planned_end and not search.needs_more(figures))
 

@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
         return next(iter(self.setups.values())).servers
 
 
-class _Checks:
+class _ServerChecks:
     """Asks each server once, however many User classes send to it."""
 
     def __init__(self, life: Lifecycle) -> None:
@@ -78,7 +78,7 @@ class _Checks:
 def prepare(configs: dict[str, Config], uses_workload: bool, life: Lifecycle) -> Prepared:
     salt = next(iter(configs.values())).workload.salt
     salt = secrets.randbits(48) if salt is None else salt
-    checks = _Checks(life)
+    checks = _ServerChecks(life)
     resolved, setups = [], {}
     for user_class, config in configs.items():
         checks.warnings += config.warnings

@@ -92,7 +92,7 @@ class Results:
 
     def save(self, warnings: list[str]) -> None:
         info, schedule = self.info, self._schedule
-        workers = [worker for worker in self._workers.all.values() if worker.serves]
+        workers = [worker for worker in self._workers.all.values() if worker.prepared]
         info.measured_from, info.measured_to = schedule.measured_from, schedule.measured_to
         info.stages = [phase for phase in schedule.phases if phase.stage is not None]
         info.workers = {worker.name: worker.info for worker in workers}

@@ -30,18 +30,18 @@ from llm_users.plugin.system import off_loop, yield_to_loop
 
 logger = logging.getLogger(__name__)
 
-_TICK, _TEND_EVERY, _SAVE_EVERY, _POLL = 0.25, 0.5, 5.0, 0.02
-_INTRODUCTION, _PREPARATION = 30.0, 300.0
+_TICK, _RENEW_EVERY, _SAVE_EVERY, _POLL = 0.25, 0.5, 5.0, 0.02
+_VERSION_TIMEOUT, _READY_TIMEOUT = 30.0, 300.0
 """Seconds that a worker has to show its version, and to get ready."""
-_LAST_WORD = 5.0
+_ANSWER_GRACE = 5.0
 """Seconds beyond the drain that a worker has for its answer."""
-_LAST_SAMPLE = 1.0
+_LAST_SAMPLE_TIMEOUT = 1.0
 _LOCAL_DRAW, _MASTER_DRAW = 50, 2_000
 """Jobs drawn between two turns of the loop, which in a single process also reads tokens."""
 
 
 class Run:
-    """`assemble`, `begin`, any number of changes to the schedule, `drain`, then `finish`."""
+    """`wait_for_workers`, `begin`, any number of changes to the schedule, `drain`, then `finish`."""
 
     def __init__(self, prepared: Prepared, life: Lifecycle, fleet: Fleet) -> None:
         self.config, self.life, self._prepared, self._fleet = prepared.config, life, prepared, fleet
@@ -68,7 +68,7 @@ class Run:
         self.first_replies = FirstReplies(all(server.ready for server in prepared.servers.values()))
         self._measuring_since = 0.0
         self._greenlets = Group()
-        self._wanted = Event()
+        self._jobs_wanted = Event()
         for warning in prepared.warnings:
             self.warn(warning)
         for warning in prepared.source.warnings:
@@ -126,7 +126,7 @@ class Run:
         self.schedule.change_rate(rate, start)
         self.publish()
 
-    def assemble(self) -> None:
+    def wait_for_workers(self) -> None:
         """Wait until every connected worker is ready."""
         self.life.enter(State.WAITING_FOR_WORKERS)
         if not self._fleet.link.local:
@@ -143,7 +143,7 @@ class Run:
             if not (late := connected.keys() - {worker.id for worker in self.workers.working}):
                 return
             waited = monotonic() - began
-            if waited > (_PREPARATION if late <= self.workers.all.keys() else _INTRODUCTION):
+            if waited > (_READY_TIMEOUT if late <= self.workers.all.keys() else _VERSION_TIMEOUT):
                 raise InputError(
                     f"worker {connected[min(late)]} did not get ready in {waited:.0f} s. "
                     "Check that it runs llm-users, and read its log."
@@ -152,7 +152,7 @@ class Run:
 
     def look_for_workers(self) -> None:
         """Notice those that were lost, and have those that have joined prepare."""
-        connected = self._fleet.vetted()
+        connected = self._fleet.verified()
         for worker in self.workers.update(connected, self.now()):
             self.workers.tell(
                 worker, messages.Prepare(worker.name, self._prepared.setups, self._packed, len(connected))
@@ -161,7 +161,7 @@ class Run:
     def wait_until_started(self) -> None:
         began = monotonic()
         while not (self.life.ending or all(worker.report.started for worker in self.workers.working)):
-            if monotonic() - began > _PREPARATION:
+            if monotonic() - began > _READY_TIMEOUT:
                 return
             gevent.sleep(_POLL)
             self.look_for_workers()
@@ -176,7 +176,7 @@ class Run:
         self.workers.share_budget(self.now())
         self.publish()
         self._spawn(self._deal)
-        self._spawn(self._tend)
+        self._spawn(self._renew_and_save)
         self._fleet.count_from(self.schedule.start, afresh=False)
         pages = self._prepared.servers[messages.MAIN_TARGET].metrics_urls
         replicas = [each for each in self.config.target.replicas if each.url in pages]
@@ -189,7 +189,7 @@ class Run:
         self.schedule.workers = max(len(self.workers.working), 1)
         self.workers.renew_leases()
         self.workers.tell_all(self.schedule)
-        self._wanted.set()
+        self._jobs_wanted.set()
         self.results.save(self._warnings)
 
     def drain(self) -> None:
@@ -197,7 +197,7 @@ class Run:
         self.life.enter(State.DRAINING)
         self._drains += 1
         told_to_cut_off = None
-        while told_to_cut_off is None or (self.awaited and self.now() < self.drain_ends + _LAST_WORD):
+        while told_to_cut_off is None or (self.awaited and self.now() < self.drain_ends + _ANSWER_GRACE):
             if told_to_cut_off != self.life.cut_off:
                 told_to_cut_off = self.life.cut_off
                 self.drain_ends = self.now() + (0 if self.life.cut_off else self.config.load.drain)
@@ -207,7 +207,7 @@ class Run:
 
     @property
     def awaited(self) -> list[WorkerState]:
-        return [worker for worker in self.workers.behind(self._drains) if worker.connected]
+        return [worker for worker in self.workers.not_drained(self._drains) if worker.connected]
 
     def finish(self, search: Search | None) -> dict[str, Any]:
         """After the last drain: write the results, and give the summary."""
@@ -215,8 +215,8 @@ class Run:
         self._greenlets.kill()
         self.store_batches(at_end=True)
         self.life.enter(State.WRITING)
-        gevent.joinall([gevent.spawn(scraper.sample, _LAST_SAMPLE) for scraper in self._scrapers])
-        self.workers.write_off(self._drains)
+        gevent.joinall([gevent.spawn(scraper.sample, _LAST_SAMPLE_TIMEOUT) for scraper in self._scrapers])
+        self.workers.mark_lost(self._drains)
         self.results.save(self._warnings)
         self.info.status = self.life.result(any(worker.lost for worker in self.info.workers.values()))
         self.search = search.result(self.info) if search else None
@@ -234,21 +234,21 @@ class Run:
 
     def _deal(self) -> None:
         while True:
-            self._wanted.clear()
+            self._jobs_wanted.clear()
             self.workers.share_budget(self.now())
             while self.dealer.deal(self.schedule, self.now()):
                 yield_to_loop()
-            self._wanted.wait(_TICK)
+            self._jobs_wanted.wait(_TICK)
 
-    def _tend(self) -> None:
+    def _renew_and_save(self) -> None:
         saved = monotonic()
         while True:
-            gevent.sleep(_TEND_EVERY)
+            gevent.sleep(_RENEW_EVERY)
             self.workers.renew_leases()
             if monotonic() - saved > _SAVE_EVERY:
                 saved = monotonic()
                 self.results.save(self._warnings)
-                self._judge_refusals(all_in=not self.in_flight)
+                self._check_refusals(is_final=not self.in_flight)
 
     def _receive(self, sender: str, message: messages.ToMaster) -> None:
         if (worker := self.workers.all.get(sender)) is None:
@@ -256,7 +256,7 @@ class Run:
         if isinstance(message, messages.Ping):
             self.workers.tell(worker, messages.Pong(self.now(), message.sent))
         elif isinstance(message, messages.Ready):
-            self._welcome(worker, message)
+            self._on_ready(worker, message)
         elif isinstance(message, messages.Failed):
             self.life.fail(InputError(message.problem))
         elif isinstance(message, messages.Measuring):
@@ -266,8 +266,8 @@ class Run:
         else:
             self._guarded(self._take_report, worker, message)
 
-    def _welcome(self, worker: WorkerState, ready: messages.Ready) -> None:
-        worker.ready, worker.heard, worker.info.reader = ready, self.now(), ready.reader
+    def _on_ready(self, worker: WorkerState, ready: messages.Ready) -> None:
+        worker.ready, worker.last_heard, worker.info.reader = ready, self.now(), ready.reader
         for warning in ready.warnings:
             self.warn(warning)
         if self.running and ready.problem:
@@ -283,7 +283,7 @@ class Run:
         if not self.running:
             return
         if report.jobs.takers or self.workers.budget:
-            self._wanted.set()
+            self._jobs_wanted.set()
         self.tokens_arrived += report.tokens
         self.first_replies.add(report.batch, report.tokens, self.now())
         self.store_batches()
@@ -294,10 +294,10 @@ class Run:
             self.workers.budget.total += uncounted
         for batch in batches:
             self.results.add(batch)
-        self._judge_refusals(all_in=at_end)
+        self._check_refusals(is_final=at_end)
 
-    def _judge_refusals(self, all_in: bool) -> None:
-        if problem := self.first_replies.problem(all_in):
+    def _check_refusals(self, is_final: bool) -> None:
+        if problem := self.first_replies.problem(is_final):
             self.life.fail(problem)
 
 

@@ -29,7 +29,7 @@ class Scraper:
         self._target, self._url, self._on_sample = target, url, on_sample
         self._parser = MetricsParser(triton_schedules=not target.description.streams)
         self._pause = INTERVAL
-        self._told = False
+        self._logged_failure = False
 
     def watch(self) -> None:
         """Take a sample about once a second, until killed."""
@@ -53,8 +53,8 @@ class Scraper:
                 raise InputError("its page holds no queue, batch or cache metric that we know")
         except Exception as error:
             self._pause = min(self._pause * 2, SLOWEST)
-            if not self._told:
-                self._told = True
+            if not self._logged_failure:
+                self._logged_failure = True
                 # Only a URL that the user named is worth a warning; a guessed one often has no page.
                 level = logging.WARNING if target.metrics_url else logging.DEBUG
                 logger.log(level, "Could not read target.metrics_url; the run goes on without it: %s", error)

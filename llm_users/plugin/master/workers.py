@@ -8,12 +8,12 @@ from llm_users.datatypes.run_info import WorkerInfo
 from llm_users.plugin.budget import Budget, Lease
 from llm_users.plugin.messages import LOCAL, Ready, Report, ToWorker
 
-_SILENCE = 1.0
+_SILENT_AFTER = 1.0
 """A worker that has been silent for longer is dealt nothing, well before Locust finds it missing."""
 LEASE = 4.0
 """Seconds after its latest report for which a worker may go on sending."""
 _CLOCK_ERROR = 0.5
-_PACE_OVER = 0.5
+_PACE_WINDOW = 0.5
 _SHORTEST_STALL = 0.1
 _MOST_STALLS = 1000
 
@@ -22,7 +22,7 @@ _MOST_STALLS = 1000
 class WorkerState:
     id: str
     name: str
-    heard: float
+    last_heard: float
     connected: bool = True
     ready: Ready | None = None
     report: Report = field(default_factory=Report)
@@ -34,15 +34,15 @@ class WorkerState:
     warm_up: int = 0
     pace: float = 0.0
     """About how many requests it has started in the last half second."""
-    _metered: float = 0.0
+    _cpu_seconds_measured: float = 0.0
 
     @property
-    def serves(self) -> bool:
+    def prepared(self) -> bool:
         return self.ready is not None and not self.ready.problem
 
     @property
     def working(self) -> bool:
-        return self.connected and self.serves and not self.report.last
+        return self.connected and self.prepared and not self.report.last
 
     @property
     def in_queue(self) -> int:
@@ -56,12 +56,12 @@ class WorkerState:
     def note(self, report: Report, now: float) -> None:
         info, before = self.info, self.report
         elapsed = report.time - before.time if before.time else 0.0
-        self.heard, self.report = now, report
-        self.pace = self.pace * math.exp(-elapsed / _PACE_OVER) + report.usage.used - before.usage.used
+        self.last_heard, self.report = now, report
+        self.pace = self.pace * math.exp(-elapsed / _PACE_WINDOW) + report.usage.used - before.usage.used
         if report.cpu and elapsed > 0:
-            self._metered += elapsed
-            info.cpu_mean += (report.cpu - info.cpu_mean) * elapsed / self._metered
-            info.cpu_wait += (report.cpu_wait - info.cpu_wait) * elapsed / self._metered
+            self._cpu_seconds_measured += elapsed
+            info.cpu_mean += (report.cpu - info.cpu_mean) * elapsed / self._cpu_seconds_measured
+            info.cpu_wait += (report.cpu_wait - info.cpu_wait) * elapsed / self._cpu_seconds_measured
             info.cpu_max = round(max(info.cpu_max, report.cpu), 3)
         if report.stalled:
             self._note_stall(round(report.time - report.stalled, 3), round(report.time, 3))
@@ -100,7 +100,7 @@ class Workers:
     def responsive(self, now: float) -> list[WorkerState]:
         """Those to deal to."""
         staying = [worker for worker in self.working if not worker.report.leaving]
-        return [worker for worker in staying if now - worker.heard < _SILENCE] or staying
+        return [worker for worker in staying if now - worker.last_heard < _SILENT_AFTER] or staying
 
     def update(self, connected: Mapping[str, str], now: float) -> list[WorkerState]:
         """Take the names of the connected workers, by id. Gives those that have joined."""
@@ -124,23 +124,25 @@ class Workers:
             self.tell(worker, message)
 
     def _listening(self) -> list[WorkerState]:
-        return [worker for worker in self.all.values() if worker.serves and not worker.report.last]
+        return [worker for worker in self.all.values() if worker.prepared and not worker.report.last]
 
     def renew_leases(self) -> None:
         for worker in self._listening():
             self._renew(worker)
 
     def _renew(self, worker: WorkerState) -> None:
-        until = math.inf if worker.id == LOCAL else worker.heard + LEASE
+        until = math.inf if worker.id == LOCAL else worker.last_heard + LEASE
         self.tell(worker, self.budget.lease(worker.id, until) if self.budget else Lease(until))
 
     def share_budget(self, now: float) -> None:
         if not self.budget:
             return
         for worker in self.all.values():
-            if worker.report.last or (not worker.connected and now > worker.heard + LEASE + _CLOCK_ERROR):
+            if worker.report.last or (
+                not worker.connected and now > worker.last_heard + LEASE + _CLOCK_ERROR
+            ):
                 self.budget.release(worker.id)
-        awake = [worker for worker in self.working if now - worker.heard < _SILENCE]
+        awake = [worker for worker in self.working if now - worker.last_heard < _SILENT_AFTER]
         for each in self.budget.share_out({w.id: w.in_queue + w.not_yet_due for w in awake}):
             self._renew(self.all[each])
 
@@ -152,13 +154,13 @@ class Workers:
             w.in_queue + w.not_yet_due + w.report.usage.blocked for w in self.working
         )
 
-    def behind(self, drain: int) -> list[WorkerState]:
+    def not_drained(self, drain: int) -> list[WorkerState]:
         """Those that have yet to answer a drain."""
         return [worker for worker in self._listening() if worker.report.drained < drain]
 
-    def write_off(self, drain: int) -> None:
+    def mark_lost(self, drain: int) -> None:
         """After the last drain, note what is missing of those that never answered."""
-        for worker in self.behind(drain):
+        for worker in self.not_drained(drain):
             worker.info.lost = True
             # Under a count, the others have sent what it had not begun.
             worker.info.missing = worker.report.in_flight + (0 if self.budget else worker.not_yet_due)

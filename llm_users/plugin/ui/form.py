@@ -27,7 +27,7 @@ _BOUNDS = ("llm_ttft", "llm_tpot", "llm_e2e", "llm_first_answer", "llm_itl", "ll
 
 
 @dataclass
-class Filled:
+class FilledForm:
     """The form with one config in it, and what was typed over that."""
 
     defaults: dict[str, str]
@@ -48,9 +48,9 @@ class Filled:
     def new_host(self) -> bool:
         return self.values["host"] not in ("", self.defaults["host"])
 
-    def without_llm_users(self) -> "Filled":
+    def without_llm_users(self) -> "FilledForm":
         """Locust's own fields alone, for a class picker that leaves our users out."""
-        return Filled(
+        return FilledForm(
             self.defaults,
             self.values | {"llm_load": "users"},
             {"llm_load": {"users": "Users"}},
@@ -75,7 +75,7 @@ class Form:
         self.typed: dict[str, str] = {}
         """What was chosen or typed for the next run. Every other field shows the config's value."""
 
-    def fill(self, typed: Mapping[str, str], classes: Sequence[UserClass], shape: Any = None) -> Filled:
+    def fill(self, typed: Mapping[str, str], classes: Sequence[UserClass], shape: Any = None) -> FilledForm:
         """The config is read each time, so one that was corrected needs no restart."""
         file = typed.get("llm_config") or next(iter(self._files))
         settings = replace(self.given, file=self._files.get(file))
@@ -100,7 +100,7 @@ class Form:
         if values["llm_api"] not in choices["llm_api"]:
             errors["llm_api"] = f"API must be one of {', '.join(choices['llm_api'])}."
             values["llm_api"] = defaults["llm_api"]
-        filled = Filled(defaults, values, choices, errors=errors)
+        filled = FilledForm(defaults, values, choices, errors=errors)
         try:
             _offer(filled, config, classes, shape)
             if not errors:
@@ -110,7 +110,7 @@ class Form:
         return filled
 
 
-def _read(filled: Filled, settings: Settings, written: Config, classes: Sequence[UserClass]) -> None:
+def _read(filled: FilledForm, settings: Settings, written: Config, classes: Sequence[UserClass]) -> None:
     values, offered = filled.values, filled.offered
     for name in ("user_count", "llm_rate", *(["run_time"] if load_choice.is_sweep(values) else [])):
         if offered.get(name) == "":
@@ -128,7 +128,7 @@ def _read(filled: Filled, settings: Settings, written: Config, classes: Sequence
         filled.settings, filled.config = settings, configs[0]
 
 
-def _offer(filled: Filled, config: Config, classes: Sequence[UserClass], shape: Any) -> None:
+def _offer(filled: FilledForm, config: Config, classes: Sequence[UserClass], shape: Any) -> None:
     """A field is offered only where the run will use it."""
     values, offered = filled.values, filled.offered
     own_requests = all(each._has_tasks() or each.workload is not None for each in classes)
@@ -158,7 +158,7 @@ def _offer(filled: Filled, config: Config, classes: Sequence[UserClass], shape: 
     filled.notes["llm_key"] = _key_source(config.target)
 
 
-def _overrides(filled: Filled, written: Config) -> dict[str, Any]:
+def _overrides(filled: FilledForm, written: Config) -> dict[str, Any]:
     """Every field that is offered, and the removal of what the chosen API cannot use."""
     values = filled.values
     overrides: dict[str, Any] = {}

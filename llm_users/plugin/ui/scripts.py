@@ -8,13 +8,13 @@ from llm_users.errors import InputError
 from llm_users.plugin import locust_compat
 from llm_users.plugin.ui import load_choice
 from llm_users.plugin.ui.fields import FIELDS
-from llm_users.plugin.ui.form import Filled
+from llm_users.plugin.ui.form import FilledForm
 from llm_users.plugin.ui.load_choice import COMMON
 
 
 def read_post(
-    posted: Mapping[str, str], fill: Callable[[Mapping[str, str]], Filled], shown: Filled
-) -> Filled:
+    posted: Mapping[str, str], fill: Callable[[Mapping[str, str]], FilledForm], shown: FilledForm
+) -> FilledForm:
     """What is left out comes from the config. `shown` is the form as the page has it. Raises InputError."""
     typed = {name: text for name, text in posted.items() if text or name not in ("host", "llm_api")}
     if typed.get("run_time") == "0":
@@ -44,7 +44,7 @@ def read_post(
     return filled
 
 
-def _cut_short(filled: Filled, run_time: str) -> None:
+def _cut_short(filled: FilledForm, run_time: str) -> None:
     """A run time over the config's stages, as with -t."""
     assert filled.settings and filled.config
     whole = sum(stage.duration for stage in filled.config.load.stages)

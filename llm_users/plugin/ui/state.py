@@ -13,7 +13,7 @@ SENDING = (State.WARMING_UP, State.RUNNING)
 _SHORTEST_SILENCE = 2.0
 
 
-class Described(NamedTuple):
+class StatusText(NamedTuple):
     title: str
     facts: list[str]
     alarm: str = ""
@@ -21,21 +21,21 @@ class Described(NamedTuple):
     """The share of the warm-up, of the measured time or of a search's step that has passed."""
 
 
-def describe(status: Status, run: Run | None) -> Described:
+def describe(status: Status, run: Run | None) -> StatusText:
     """`run` is that of this start, once its load has begun."""
     state = status.state
     if state is State.ENDED and status.problem:
-        return Described("failed" if run else "could not start", [])
+        return StatusText("failed" if run else "could not start", [])
     if state is State.ENDED:
-        return Described(state, [status.ending or ""])
+        return StatusText(state, [status.ending or ""])
     if run is None or state is State.WRITING:
-        return Described(state, list(status.details) or [""])
+        return StatusText(state, list(status.details) or [""])
     if state is State.DRAINING:
         awaited = plural(status.in_flight, "open request")
         if not status.in_flight:
             awaited = f"the last report of {', '.join(status.waiting_for[:3]) or 'the workers'}"
         limit = "" if status.seconds_left is None else f"{clock(status.seconds_left)} left at most"
-        return Described(state, [status.ending or "", f"waiting for {awaited}", limit], _silence(run))
+        return StatusText(state, [status.ending or "", f"waiting for {awaited}", limit], _silence(run))
 
     facts = [status.load or ""]
     if status.stage:
@@ -46,7 +46,7 @@ def describe(status: Status, run: Run | None) -> Described:
         facts.append(f"{clock(status.seconds_left)} left")
     if status.requests_left is not None:
         facts.append(f"{plural(status.requests_left, 'request')} left")
-    return Described(state, facts, _silence(run), _done(status, run))
+    return StatusText(state, facts, _silence(run), _done(status, run))
 
 
 def clock(seconds: float) -> str:

@@ -16,7 +16,7 @@ from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.ui import load_choice, scripts, state
 from llm_users.plugin.ui.fields import FIELDS, in_form_words
-from llm_users.plugin.ui.form import NAMES, Filled, Form
+from llm_users.plugin.ui.form import NAMES, FilledForm, Form
 from llm_users.plugin.ui.load_choice import COMMON
 
 _POLL, _TRIES = 0.002, 500
@@ -27,7 +27,7 @@ _CUSTOM = ("llm_config", "llm_api", "llm_model", "llm_input_tokens", "llm_output
 
 
 class FormView(TypedDict):
-    """The start form, as form.js reads it. The first five are those of `Filled`."""
+    """The start form, as form.js reads it. The first five are those of `FilledForm`."""
 
     defaults: dict[str, str]
     values: dict[str, str]
@@ -53,7 +53,7 @@ class Swarm:
         self._starting = False
         self.starts = 0
 
-    def _fill(self, typed: Mapping[str, str], shape_name: str | None = None) -> Filled:
+    def _fill(self, typed: Mapping[str, str], shape_name: str | None = None) -> FilledForm:
         environment, shape = self._environment, self._environment.shape_class
         if shape_name and locust_compat.has_class_picker(self._web):
             shape = (environment.available_shape_classes or {}).get(shape_name)

@@ -62,12 +62,12 @@ def _progress(status: Status, run: Run, tokens: html_live.TokenRate) -> list[str
 
 
 class Terminal:
-    """Under `locust`, its own output stays and the summary follows. `front_door` shows ours alone."""
+    """Under `locust`, its own output stays and the summary follows. `from_our_command` shows ours alone."""
 
-    def __init__(self, environment: Environment, front_door: bool) -> None:
+    def __init__(self, environment: Environment, from_our_command: bool) -> None:
         assert environment.parsed_options
         self._options = options = environment.parsed_options
-        self._plain = front_door and options.headless and not options.print_stats
+        self._plain = from_our_command and options.headless and not options.print_stats
         self._held: tuple[dict[str, Any], Path, dict[str, Any] | None] | None = None
         self.errors: list[str] = []
         """Those that were shown."""

@@ -26,7 +26,7 @@ AHEAD = 0.25
 _BATCH = 0.05
 """Jobs due within this many seconds more are started in the same turn, which saves waking up for each."""
 _AT_A_TIME = 50
-_CONNECTING = 0.25
+_CONNECT_SECONDS = 0.25
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +69,9 @@ class Arrivals:
     def largest_burst(self) -> int:
         """The most that are due within the time that it may take to open a connection."""
         dues = np.sort([arrival.due for arrival in self.pending])
-        return int((dues.searchsorted(dues + _CONNECTING, "right") - np.arange(len(dues))).max(initial=0))
+        return int(
+            (dues.searchsorted(dues + _CONNECT_SECONDS, "right") - np.arange(len(dues))).max(initial=0)
+        )
 
     def add(self, job: Job) -> None:
         assert job.at is not None

@@ -17,7 +17,7 @@ from locust.exception import (
 from llm_users.datatypes.record import TESTER_ERRORS, Record
 from llm_users.workload import checks
 
-STEERING = (StopUser, StopTest, RescheduleTask, RescheduleTaskImmediately, InterruptTaskSet)
+CONTROL_FLOW = (StopUser, StopTest, RescheduleTask, RescheduleTaskImmediately, InterruptTaskSet)
 """The exceptions with which a task tells Locust what to do next. They are no failures."""
 _NEVER_EXCUSED = {checks.CROSSTALK, *TESTER_ERRORS}
 
@@ -42,7 +42,11 @@ class CaughtReply:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         # Locust leaves a request uncounted if its block raises. Here it fails, as a pass needs evidence.
-        if isinstance(error, Exception) and not isinstance(error, STEERING) and self._verdict in (None, True):
+        if (
+            isinstance(error, Exception)
+            and not isinstance(error, CONTROL_FLOW)
+            and self._verdict in (None, True)
+        ):
             self.failure(error)
         self._release()
         return isinstance(error, ResponseError)
@@ -67,7 +71,7 @@ class CaughtReply:
     ) -> None:
         self._record, self._count, self._scrub, self._since = record, count, scrub, monotonic()
 
-    def _is_forgotten(self) -> bool:
+    def _never_entered(self) -> bool:
         """Nobody has begun its block, as when its user was stopped."""
         return not self._entered and monotonic() - self._since > 1
 

@@ -34,9 +34,9 @@ from llm_users.plugin.messages import (
     ToMaster,
     ToWorker,
 )
-from llm_users.plugin.worker.census import Census
 from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.run import WorkerRun
+from llm_users.plugin.worker.user_tracker import UserTracker
 from llm_users.workload import load_tokenizer, unpack_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -44,14 +44,14 @@ logger = logging.getLogger(__name__)
 WORKERS: WeakKeyDictionary[Environment, "Worker"] = WeakKeyDictionary()
 
 _PINGS = 5
-_PATIENCE = 30.0
+_PONG_TIMEOUT = 30.0
 
 
 class Worker:
     def __init__(self, environment: Environment) -> None:
         assert environment.runner
         self._environment, self._runner = environment, environment.runner
-        self.census = Census()
+        self.user_tracker = UserTracker()
         self._number = 0
         self._run: WorkerRun | None = None
         self._ended: WorkerRun | None = None
@@ -66,7 +66,7 @@ class Worker:
         environment.events.test_start.add_listener(self._on_test_start)
         environment.events.test_stopping.add_listener(self._close)
         environment.events.user_error.add_listener(self._on_user_error)
-        locust_compat.log_task_errors_once(lambda: self.census.error_is_repeat)
+        locust_compat.log_task_errors_once(lambda: self.user_tracker.error_is_repeat)
         if not self._link.local:
             self._runner.register_message(REFUSAL, self._refused, concurrent=True)
             environment.events.report_to_master.add_listener(self._add_to_stats)
@@ -81,7 +81,7 @@ class Worker:
 
     def _on_test_start(self, **_: Any) -> None:
         self._ended = None
-        self.census.clear()
+        self.user_tracker.clear()
         self._started.set()
 
     def do_not_wait_for(self, greenlet: Any) -> None:
@@ -103,7 +103,7 @@ class Worker:
         elif number == self._number and isinstance(message, Pong):
             self._pongs.put((monotonic() - message.sent, message))
         elif number == self._number and self._run and not isinstance(message, Pong):
-            self._run.obey(message)
+            self._run.handle(message)
 
     def _spawn(self, work: Callable[..., None], *args: Any) -> None:
         def crashed(greenlet: Any) -> None:
@@ -118,13 +118,13 @@ class Worker:
     def _on_user_error(self, user_instance: Any, exception: Exception, **_: Any) -> None:
         if isinstance(exception, InputError):  # Such as an unknown target, which no later task will find.
             self._send(Failed(str(exception)))
-        self.census.raised(user_instance, exception)
+        self.user_tracker.raised(user_instance, exception)
 
-    def _serve(self, order: Prepare) -> None:
+    def _serve(self, message: Prepare) -> None:
         with tempfile.TemporaryDirectory(prefix="llm-users-") as scratch:
             try:
-                classes = [self._user_class(name) for name in order.setups]
-                run, warnings = self._prepare(order, Path(scratch))
+                classes = [self._user_class(name) for name in message.setups]
+                run, warnings = self._prepare(message, Path(scratch))
             except Exception as error:
                 if not isinstance(error, InputError):
                     logger.exception("This worker could not prepare")
@@ -135,13 +135,13 @@ class Worker:
             for each in classes:
                 each.host = run.endpoints[each.__name__].config.target.url  # As on the master.
             self._spawn(run.serve_arrivals, classes, self._started)
-            system.calm_collector()
+            system.tune_garbage_collector()
             self._ready.set()
             self._send(Ready(warnings=warnings, reader=READER))
             while True:
                 run.report_when_due()
                 if run.sender.now() > run.sender.lease.until:
-                    self._look_for_parent(run)
+                    self._quit_if_orphaned(run)
 
     def _user_class(self, name: str) -> Any:
         known = self._environment.available_user_classes or self._environment.user_classes_by_name
@@ -149,18 +149,20 @@ class Worker:
             raise InputError(f"its locustfile has no class {name}. Start it with `llm-users worker`.")
         return known[name]
 
-    def _prepare(self, order: Prepare, scratch: Path) -> tuple[WorkerRun, list[str]]:
-        first, packed = next(iter(order.setups.values())), order.tokenizer
+    def _prepare(self, message: Prepare, scratch: Path) -> tuple[WorkerRun, list[str]]:
+        first, packed = next(iter(message.setups.values())), message.tokenizer
         if packed is None:
             tokenizer = load_tokenizer(
                 first.config.get("tokenizer"), first.servers[MAIN_TARGET].tokenizer_hint
             )
         else:
             tokenizer = system.off_loop(lambda: unpack_tokenizer(packed))
-        endpoints = {name: Endpoint(setup, tokenizer, scratch) for name, setup in order.setups.items()}
-        warnings = system.claim_files(next(iter(endpoints.values())).config, order.workers)
+        endpoints = {name: Endpoint(setup, tokenizer, scratch) for name, setup in message.setups.items()}
+        warnings = system.raise_open_files_limit(next(iter(endpoints.values())).config, message.workers)
         self._epoch = epoch = self._measure_epoch()
-        return WorkerRun(self._environment, order.worker, endpoints, epoch, self.census, self._send), warnings
+        return WorkerRun(
+            self._environment, message.worker, endpoints, epoch, self.user_tracker, self._send
+        ), warnings
 
     def _measure_epoch(self) -> float:
         """The master's clock minus our monotonic one, from the quickest of a few round trips."""
@@ -168,13 +170,13 @@ class Worker:
         for _ in range(_PINGS):
             self._send(Ping(monotonic()))
             try:
-                trip, pong = self._pongs.get(timeout=_PATIENCE)
+                trip, pong = self._pongs.get(timeout=_PONG_TIMEOUT)
             except Empty:
                 raise InputError("the master stopped answering. Check the network between them.") from None
             trips.append((trip, pong.now - pong.sent - trip / 2))
         return float(min(trips)[1])
 
-    def _look_for_parent(self, run: WorkerRun) -> None:
+    def _quit_if_orphaned(self, run: WorkerRun) -> None:
         options = self._environment.parsed_options
         if not self._link.local and options and options.processes and os.getppid() != self._parent:
             logger.error("The process that forked this worker is gone, so it ends too.")

@@ -16,14 +16,14 @@ from llm_users.plugin.system import yield_to_loop
 from llm_users.workload import Job, Tokenizer, Writer
 from llm_users.workload.checks import Checker
 
-_BEGUN_AHEAD = 15
+_PREPARED_AHEAD = 15
 
 
 class Endpoint:
     def __init__(self, setup: Setup, tokenizer: Tokenizer, scratch: Path) -> None:
         self.config = config = Config.model_validate(setup.config)
         self.writer, self.checker = Writer(config, tokenizer, yield_to_loop), Checker(config)
-        self._begun: dict[int, tuple[Job, Conversation]] = {}
+        self._prepared: dict[int, tuple[Job, Conversation]] = {}
         self.scrub = scrubber_for(config)
         self.clients: dict[str, Client] = {}
         for name, target in {MAIN_TARGET: config.target, **config.targets}.items():
@@ -35,10 +35,10 @@ class Endpoint:
 
     def conversation(self, job: Job, queued: Iterable[Job]) -> Conversation:
         """That of a user's job. Those of the next few are begun with it, as many in a row cost far less."""
-        if id(job) not in self._begun:
-            jobs = [job, *islice(queued, _BEGUN_AHEAD)]
-            self._begun = {id(each): (each, self.writer.conversation(each)) for each in jobs}
-        return self._begun.pop(id(job))[1]
+        if id(job) not in self._prepared:
+            jobs = [job, *islice(queued, _PREPARED_AHEAD)]
+            self._prepared = {id(each): (each, self.writer.conversation(each)) for each in jobs}
+        return self._prepared.pop(id(job))[1]
 
     def complete(self, request: Request) -> Request:
         """A request from the user's own code, as it is to be sent."""

@@ -14,7 +14,7 @@ from locust.env import Environment
 from locust.exception import CatchResponseError
 
 from llm_users.datatypes.record import Flow, Record
-from llm_users.plugin.worker.caught import STEERING
+from llm_users.plugin.worker.caught import CONTROL_FLOW
 from llm_users.plugin.worker.stats import log_flow
 from llm_users.workload.checks import CHECK_FAILED
 
@@ -58,7 +58,7 @@ def timed(environment: Environment, flow: Flow, began: float, keep: Callable[[Fl
     _OPEN.setdefault(greenlet, []).append(opened)
     try:
         yield
-    except (gevent.GreenletExit, *STEERING):
+    except (gevent.GreenletExit, *CONTROL_FLOW):
         opened.cut_short = True
         raise
     except Exception as error:

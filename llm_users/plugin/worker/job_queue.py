@@ -13,10 +13,10 @@ from llm_users.workload import Job
 
 
 class JobQueue:
-    """`ask` has the worker report soon, from which the master sees that jobs are needed."""
+    """`report_soon` has the worker report soon, from which the master sees that jobs are needed."""
 
-    def __init__(self, ask: Callable[[], None]) -> None:
-        self._ask = ask
+    def __init__(self, report_soon: Callable[[], None]) -> None:
+        self._report_soon = report_soon
         self.jobs: deque[Job] = deque()
         self._received = self._low = 0
         self._empty_since = math.inf
@@ -45,7 +45,7 @@ class JobQueue:
             taker.rawlink(self.takers.discard)
         if len(self.jobs) <= self._low:
             self._low = 0
-            self._ask()
+            self._report_soon()
         if self.jobs:
             return self.jobs.popleft()
         if not self.waiting:

@@ -20,23 +20,23 @@ from llm_users.plugin.worker.stats import log_tokens, publish
 from llm_users.plugin.worker.texts import text_line
 from llm_users.workload.prefixes import fingerprint
 
-_FULL = 120
+_RECORDS_PER_REPORT = 120
 """Records that a report can take without holding the loop for more than a millisecond or two."""
 
 
-class Call(msgspec.Struct):
+class OutgoingRequest(msgspec.Struct):
     """A request, and how its user sends it."""
 
     endpoint: Endpoint
     request: Request
     context: UserData
     due: float | None
-    aside: bool
+    in_setup: bool
     """It is not part of the load, and counts as warm-up."""
-    behind: float | None
+    wake_delay: float | None
     """For a user that sends back to back, the seconds after its last reply at which it was woken."""
     caught: CaughtReply | None
-    unhurried: bool
+    can_defer: bool
     """No other request waits for its record."""
 
 
@@ -47,51 +47,51 @@ def _thread() -> ThreadPool:
 
 
 class Outbox:
-    """`ask` has the worker report soon. `measuring` is called before each measured record is counted."""
+    """`report_soon` has the worker report soon. `on_measured` is called before each measured record is counted."""
 
     def __init__(
-        self, environment: Environment, ask: Callable[[], None], measuring: Callable[[], None]
+        self, environment: Environment, report_soon: Callable[[], None], on_measured: Callable[[], None]
     ) -> None:
-        self._environment, self._ask, self._measuring = environment, ask, measuring
+        self._environment, self._report_soon, self._on_measured = environment, report_soon, on_measured
         self._batch = Batch()
         self.held: set[CaughtReply] = set()
         """Replies that the user's code is judging."""
 
-    def add(self, call: Call, record: Record) -> None:
-        endpoint = call.endpoint
-        if endpoint.config.save_text or endpoint.checker.is_slow(call.request):
-            text = _thread().apply(_examine, (call, record))
+    def add(self, outgoing: OutgoingRequest, record: Record) -> None:
+        endpoint = outgoing.endpoint
+        if endpoint.config.save_text or endpoint.checker.is_slow(outgoing.request):
+            text = _thread().apply(_check_reply, (outgoing, record))
         else:
-            text = _examine(call, record)
-        if call.caught is None:
-            self._count(call, record, text)
+            text = _check_reply(outgoing, record)
+        if outgoing.caught is None:
+            self._count(outgoing, record, text)
         else:
-            self.held.add(call.caught)
-            call.caught._hold(record, lambda: self._count(call, record, text), endpoint.scrub)
+            self.held.add(outgoing.caught)
+            outgoing.caught._hold(record, lambda: self._count(outgoing, record, text), endpoint.scrub)
 
-    def _count(self, call: Call, record: Record, text: bytes | None) -> None:
+    def _count(self, outgoing: OutgoingRequest, record: Record, text: bytes | None) -> None:
         if not record.warmup:
-            self._measuring()
+            self._on_measured()
         batch = self._batch
-        self.held.discard(call.caught)
+        self.held.discard(outgoing.caught)
         batch.records.append(record.without_reply())  # A copy, which the user's code cannot spoil.
-        batch.fingerprints.append(fingerprint(call.request, record))
-        batch.targets.append(call.request.target)
+        batch.fingerprints.append(fingerprint(outgoing.request, record))
+        batch.targets.append(outgoing.request.target)
         if text:
             batch.texts.append(text)
-        if len(batch.records) == _FULL:
-            self._ask()
-        publish(self._environment, record, call.context)
+        if len(batch.records) == _RECORDS_PER_REPORT:
+            self._report_soon()
+        publish(self._environment, record, outgoing.context)
 
     def add_flow(self, flow: Flow) -> None:
         if not flow.warmup:
-            self._measuring()
+            self._on_measured()
         self._batch.flows.append(flow)
 
     def release_held(self, forgotten_only: bool) -> list[Any]:
         """Each in a greenlet, as a listener may block."""
         return [
-            gevent.spawn(each._release) for each in self.held if each._is_forgotten() or not forgotten_only
+            gevent.spawn(each._release) for each in self.held if each._never_entered() or not forgotten_only
         ]
 
     def take(self) -> Batch:
@@ -100,7 +100,7 @@ class Outbox:
         return batch
 
 
-def _examine(call: Call, record: Record) -> bytes | None:
-    endpoint = call.endpoint
-    endpoint.checker.check(call.request, record)
-    return text_line(call.request, record, endpoint.scrub) if endpoint.config.save_text else None
+def _check_reply(outgoing: OutgoingRequest, record: Record) -> bytes | None:
+    endpoint = outgoing.endpoint
+    endpoint.checker.check(outgoing.request, record)
+    return text_line(outgoing.request, record, endpoint.scrub) if endpoint.config.save_text else None

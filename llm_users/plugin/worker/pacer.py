@@ -18,7 +18,7 @@ from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import AHEAD, Arrival
 from llm_users.plugin.worker.caught import CaughtReply
 from llm_users.plugin.worker.greenlets import call_in_new_greenlet
-from llm_users.plugin.worker.outbox import Call
+from llm_users.plugin.worker.outbox import OutgoingRequest
 from llm_users.plugin.worker.run import WorkerRun
 
 _ARRIVAL: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
@@ -28,7 +28,7 @@ _ENCODE_EVERY, _ENCODE_AHEAD = 0.025, 0.01
 """Timed requests go to the client many at a time, which costs less, and early enough to be encoded."""
 _BACK_OFF = 0.1
 """A user's pause after it could not connect, without which users would spin on a dead server."""
-_WHILE_LOADING = 1.0
+_PAUSE_WHILE_LOADING = 1.0
 _TIMER_ROUNDING = 0.001
 _NO_CONNECTION = (failures.CONNECT_FAILED, failures.OUT_OF_FILES, failures.OUT_OF_PORTS)
 
@@ -40,7 +40,7 @@ class Pacer:
         self._new = self._closed_loop = True
         self._setting_up = False
         self._unclaimed: dict[Arrival, None] = {}
-        self._behind = self._back_to_back_until = self._not_before = 0.0
+        self._wake_delay = self._back_to_back_until = self._not_before = 0.0
 
     def set_up_for_arrivals(self) -> None:
         """`on_start` for the instance that serves an open loop. What it sends counts as warm-up."""
@@ -89,7 +89,7 @@ class Pacer:
         """Wait until the user may send. Gives the flow, its start on the monotonic clock, and its keeper."""
         sender = self.sender
         if (arrival := self._own_arrival()) and arrival.late_by == math.inf:
-            sender.rest(arrival.due - _TIMER_ROUNDING - sender.now())
+            sender.pause(arrival.due - _TIMER_ROUNDING - sender.now())
             start, arrival.late_by = arrival.due, max(sender.now() - arrival.due, 0)
         else:
             if not sender.closed:
@@ -115,19 +115,19 @@ class Pacer:
         del self._unclaimed[arrival]
         return max(arrival.due, self.sender.now() - arrival.late_by)
 
-    def hold_next(self) -> None:
+    def play_next(self) -> None:
         """Hold the conversation of the next job in the worker's queue."""
         self._wait_for_turn()
         if (job := self._run.queue.take()) is None:
             raise StopUser
-        self._hold(self._endpoint.conversation(job, self._run.queue.jobs), None, None)
+        self._play(self._endpoint.conversation(job, self._run.queue.jobs), None, None)
 
-    def hold_arrival(self, arrival: Arrival) -> None:
+    def play_arrival(self, arrival: Arrival) -> None:
         job = arrival.job
-        self._hold(self._endpoint.writer.conversation(job), arrival, arrival.due, len(job.turns) == 1)
+        self._play(self._endpoint.writer.conversation(job), arrival, arrival.due, len(job.turns) == 1)
 
-    def _hold(
-        self, conversation: Conversation, arrival: Arrival | None, due: float | None, unhurried: bool = False
+    def _play(
+        self, conversation: Conversation, arrival: Arrival | None, due: float | None, can_defer: bool = False
     ) -> None:
         """Take its steps, until it ends or the load does. Its first request leaves at `due`."""
         sender, step = self.sender, next(conversation, None)
@@ -139,29 +139,29 @@ class Pacer:
                 step, due = next(conversation, None), None if due is None else until
                 if step is not None or self._closed_loop:
                     self._run.arrivals.pending.discard(arrival)
-                    sender.rest(until - (0 if due is None else AHEAD) - sender.now())
+                    sender.pause(until - (0 if due is None else AHEAD) - sender.now())
                 continue
             record = None
             if isinstance(step, Parallel):
-                self._hold_all(step.conversations, arrival, due)
-            elif (record := self._deliver(step, arrival, due, run, None, unhurried)) is None:
+                self._play_all(step.conversations, arrival, due)
+            elif (record := self._deliver(step, arrival, due, run, None, can_defer)) is None:
                 return
             try:
                 step, arrival, due = conversation.send(record), None, None
             except StopIteration:
                 return
 
-    def _hold_all(
+    def _play_all(
         self, conversations: list[Conversation], arrival: Arrival | None, due: float | None
     ) -> None:
-        def hold(conversation: Conversation) -> Exception | None:
+        def play(conversation: Conversation) -> Exception | None:
             try:
-                self._hold(conversation, arrival, due)
+                self._play(conversation, arrival, due)
             except Exception as error:
                 return error
             return None
 
-        greenlets = [gevent.spawn(hold, each) for each in conversations]
+        greenlets = [gevent.spawn(play, each) for each in conversations]
         try:
             errors = [greenlet.get() for greenlet in greenlets]
         finally:
@@ -173,7 +173,7 @@ class Pacer:
         poller().catch_up()
         self._run.mark_started()  # An `on_start` that sends cannot end before the load begins.
         if self._not_before:
-            self.sender.rest(self._not_before - self.sender.now())
+            self.sender.pause(self._not_before - self.sender.now())
             self._not_before = 0.0
         self.sender.wait_for_turn(self._new, self._closed_loop)
         self._new = False
@@ -185,38 +185,40 @@ class Pacer:
         due: float | None,
         run: Callable[..., Record | Exception],
         caught: CaughtReply | None,
-        unhurried: bool = False,
+        can_defer: bool = False,
     ) -> Record | None:
         sender = self.sender
         if due is not None:
             self._sleep_until(due - due % _ENCODE_EVERY - _ENCODE_AHEAD)
             if sender.near_cap:  # It counts as open from when the client has it, until it has been parsed.
-                unhurried = False
+                can_defer = False
                 self._sleep_until(due - _ENCODE_AHEAD / 2)
         self._run.arrivals.pending.discard(arrival)
-        self._run.census.sent(self._user)
+        self._run.user_tracker.sent(self._user)
         began = sender.now()
-        behind = self._behind if began < self._back_to_back_until else None
+        wake_delay = self._wake_delay if began < self._back_to_back_until else None
         self._back_to_back_until = 0.0
         context = self._user.context()
-        call = Call(self._endpoint, request, context, due, self._setting_up, behind, caught, unhurried)
-        record = sender.send(call, run)
+        outgoing = OutgoingRequest(
+            self._endpoint, request, context, due, self._setting_up, wake_delay, caught, can_defer
+        )
+        record = sender.send(outgoing, run)
         if record and self._closed_loop:
-            self._pace(record, began)
+            self._plan_next(record, began)
         return record
 
     def _sleep_until(self, time: float) -> None:
         if (wait := time - self.sender.now()) > 0:
             gevent.sleep(wait)
 
-    def _pace(self, record: Record, began: float) -> None:
+    def _plan_next(self, record: Record, began: float) -> None:
         now = self.sender.now()
         # Only after a success: no tester keeps up with a server that refuses everything at once.
         if record.status == "ok":
-            self._behind = now - record.start - (record.e2e_ms or 0) / 1000
+            self._wake_delay = now - record.start - (record.e2e_ms or 0) / 1000
             # A user that pauses for longer than a request takes is held back by that, not by us.
             self._back_to_back_until = now + (now - began)
         elif record.retry_after_s or self.sender.schedule.server_loading:
-            self._not_before = now + (record.retry_after_s or _WHILE_LOADING)
+            self._not_before = now + (record.retry_after_s or _PAUSE_WHILE_LOADING)
         elif record.error in _NO_CONNECTION:
             self._not_before = now + _BACK_OFF

@@ -16,17 +16,17 @@ from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.system import CpuMeter
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import Arrivals
-from llm_users.plugin.worker.census import Census
 from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.job_queue import JobQueue
 from llm_users.plugin.worker.outbox import Outbox
 from llm_users.plugin.worker.sender import Sender
 from llm_users.plugin.worker.token_meter import TokenMeter
+from llm_users.plugin.worker.user_tracker import UserTracker
 
 _REPORT_EVERY, _REPORT_GAP, _POLL = 0.2, 0.002, 0.02
-_FROZEN = 1.0
+_FROZEN_AFTER = 1.0
 """Seconds between two reports that only a frozen process takes."""
-_LAST_STEPS = 1.0
+_CLEANUP_GRACE = 1.0
 """Seconds after the last request for listeners, `with` blocks and flows to end."""
 _LEAST_SPARE = 4
 _MOST_NAMES = 1000
@@ -39,19 +39,19 @@ class WorkerRun:
         name: str,
         endpoints: dict[str, Endpoint],
         epoch: float,
-        census: Census,
+        user_tracker: UserTracker,
         send: Callable[[ToMaster], None],
     ) -> None:
         self._environment, self._send = environment, send
-        self.endpoints, self.census = endpoints, census
+        self.endpoints, self.user_tracker = endpoints, user_tracker
         self.load = next(iter(endpoints.values())).config.load
         self._clients = [client for endpoint in endpoints.values() for client in endpoint.clients.values()]
         for client in self._clients:
             client.epoch = epoch
-        self._asked = Event()
-        self.outbox = Outbox(environment, self._asked.set, self._end_warm_up)
-        self.sender = Sender(name, self.load, epoch, self.outbox, self._asked.set)
-        self.queue = JobQueue(self._asked.set)
+        self._report_wanted = Event()
+        self.outbox = Outbox(environment, self._report_wanted.set, self._end_warm_up)
+        self.sender = Sender(name, self.load, epoch, self.outbox, self._report_wanted.set)
+        self.queue = JobQueue(self._report_wanted.set)
         self.arrivals = Arrivals(environment, self.sender)
         self.deadline = math.inf
         """When open requests are cut off."""
@@ -72,20 +72,20 @@ class WorkerRun:
     def mark_started(self) -> None:
         if not self._started:
             self._started = True
-            self._asked.set()
+            self._report_wanted.set()
 
-    def obey(self, order: Schedule | Lease | Deal | Drain) -> None:
-        if isinstance(order, Schedule):
-            self.sender.follow(order)
-        elif isinstance(order, Lease):
-            self.sender.renew(order)
-        elif isinstance(order, Deal):
-            for job in order.jobs:
+    def handle(self, message: Schedule | Lease | Deal | Drain) -> None:
+        if isinstance(message, Schedule):
+            self.sender.follow(message)
+        elif isinstance(message, Lease):
+            self.sender.renew(message)
+        elif isinstance(message, Deal):
+            for job in message.jobs:
                 (self.queue if job.at is None else self.arrivals).add(job)
-            self._keep_spare()
+            self._keep_spare_connections()
         else:
-            self.deadline = min(order.until, self.deadline if self.sender.leaving else math.inf)
-            gevent.spawn(self._answer_drain, order.number)
+            self.deadline = min(message.until, self.deadline if self.sender.leaving else math.inf)
+            gevent.spawn(self._answer_drain, message.number)
 
     def _end_warm_up(self) -> None:
         """Locust's stats start afresh with the measured time, here and on the master."""
@@ -96,7 +96,7 @@ class WorkerRun:
             flows.FAILED_CALLS.clear()
             self._send(Measuring(schedule.measured_from))
 
-    def _keep_spare(self) -> None:
+    def _keep_spare_connections(self) -> None:
         """Open connections ahead for the timed jobs in hand, so that none of them waits for one."""
         count = self.arrivals.largest_burst()
         for client in self._clients:
@@ -124,14 +124,14 @@ class WorkerRun:
             gevent.sleep(_POLL)
         self.arrivals.give_up()
         sender.cut_off()
-        patience = sender.now() + _LAST_STEPS
-        while (sender.busy or self.outbox.held or flows.still_open()) and sender.now() < patience:
+        give_up_at = sender.now() + _CLEANUP_GRACE
+        while (sender.busy or self.outbox.held or flows.still_open()) and sender.now() < give_up_at:
             gevent.sleep(_POLL)
-        gevent.joinall(self.outbox.release_held(forgotten_only=False), timeout=_LAST_STEPS)
+        gevent.joinall(self.outbox.release_held(forgotten_only=False), timeout=_CLEANUP_GRACE)
         for opened in flows.still_open():
             opened.cut_short = True
             opened.end()
-        self._keep_spare()
+        self._keep_spare_connections()
         self.report()
         assert self._environment.runner
         locust_compat.send_stats(self._environment.runner)
@@ -144,8 +144,8 @@ class WorkerRun:
             client.close()
 
     def report_when_due(self) -> None:
-        self._asked.wait(_REPORT_EVERY)
-        self._asked.clear()
+        self._report_wanted.wait(_REPORT_EVERY)
+        self._report_wanted.clear()
         self.report()
         gevent.sleep(_REPORT_GAP)
 
@@ -163,7 +163,7 @@ class WorkerRun:
         self._reported = now
         self._cpu.update()
         self._raised |= locust_compat.take_unhandled_exception()
-        users = self.census.report(sender.epoch)
+        users = self.user_tracker.report(sender.epoch)
         users.active += any(arrival.claimed for arrival in arrivals.pending)  # It has a request to send yet.
         self._send(
             Report(
@@ -194,7 +194,7 @@ class WorkerRun:
     def _stalled(self, before: float, now: float) -> float:
         if not self.sender.schedule.phase_at(before):
             return 0.0
-        if now - before > _FROZEN:
+        if now - before > _FROZEN_AFTER:
             return now - before
         # An empty queue is no fault where a total is nearly reached, or for the length of a round trip.
         starved = (

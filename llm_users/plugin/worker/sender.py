@@ -18,7 +18,7 @@ from llm_users.plugin.messages import MAIN_TARGET
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.system import yield_to_loop
 from llm_users.plugin.worker.greenlets import Greenlets
-from llm_users.plugin.worker.outbox import Call, Outbox
+from llm_users.plugin.worker.outbox import Outbox, OutgoingRequest
 from llm_users.plugin.worker.stats import token_listener
 
 _LONGEST_STAGGER = 1.0
@@ -27,10 +27,12 @@ _CUTS_AT_A_TIME = 200
 
 
 class Sender:
-    """`ask` has the worker report soon. Times are on the master's clock, which is `epoch` ahead of ours."""
+    """`report_soon` has the worker report soon. Times are on the master's clock, which is `epoch` ahead of ours."""
 
-    def __init__(self, name: str, load: Load, epoch: float, outbox: Outbox, ask: Callable[[], None]) -> None:
-        self.name, self._load, self._outbox, self._ask = name, load, outbox, ask
+    def __init__(
+        self, name: str, load: Load, epoch: float, outbox: Outbox, report_soon: Callable[[], None]
+    ) -> None:
+        self.name, self._load, self._outbox, self._report_soon = name, load, outbox, report_soon
         self.epoch = epoch
         self.schedule, self.lease, self.usage = Schedule(), Lease(-math.inf), Usage()
         self.leaving = self.closed = False
@@ -59,7 +61,7 @@ class Sender:
         if self.usage.blocked or self.now() > before.until:
             self._wake()
         if (lease.limit or 0) < (before.limit or 0):
-            self._ask()  # Another worker waits for what this frees.
+            self._report_soon()  # Another worker waits for what this frees.
 
     def close(self) -> None:
         """Stop the users that wait here, or Locust would wait out its `--stop-timeout` for them."""
@@ -84,82 +86,84 @@ class Sender:
             elif new_user and schedule.spacing:
                 new_user, slot = False, min(max(now, self._next_user), now + _LONGEST_STAGGER)
                 self._next_user = slot + schedule.spacing * schedule.workers
-                self.rest(slot - now)
+                self.pause(slot - now)
             else:
                 return
         raise StopUser
 
-    def rest(self, seconds: float | None) -> None:
+    def pause(self, seconds: float | None) -> None:
         """Pause a user, for good if `seconds` is None."""
         if (seconds is None or seconds > 0) and self._closing.wait(seconds):
             raise StopUser
 
-    def send(self, call: Call, run: Callable[..., Record | Exception]) -> Record | None:
+    def send(self, outgoing: OutgoingRequest, run: Callable[..., Record | Exception]) -> Record | None:
         """Send now or when it is due, and wait for the record. None if the load has ended by then.
 
         `run` calls a function. In another greenlet, the request outlives a user that is stopped or times out.
         """
-        if (admitted := self._admit(call)) is None:
+        if (admitted := self._admit(outgoing)) is None:
             return None
         phase, start, _ = admitted
         if self.in_flight >= self._cap and not phase.closed_loop:
-            return self._keep(call, self._dropped(call.request, start), *admitted)
+            return self._stamp_and_store(outgoing, self._dropped(outgoing.request, start), *admitted)
         self.in_flight += 1
-        outcome = run(self._run, call, admitted)
+        outcome = run(self._run, outgoing, admitted)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def _admit(self, call: Call) -> tuple[Phase, float, bool] | None:
+    def _admit(self, outgoing: OutgoingRequest) -> tuple[Phase, float, bool] | None:
         """The request's phase, its start, and whether it is warm-up."""
         while True:
             now = self.now()
-            start = now if call.due is None else call.due
+            start = now if outgoing.due is None else outgoing.due
             phase = self.schedule.phase_at(start)
-            if phase is None or start < self._drained_at or (self.leaving and call.due is None):
+            if phase is None or start < self._drained_at or (self.leaving and outgoing.due is None):
                 return None
-            warmup = call.aside or start < self.schedule.measured_from
+            warmup = outgoing.in_setup or start < self.schedule.measured_from
             # Timed jobs go on without a lease, as few are in hand and none may be skipped.
-            leased = call.due is not None or now <= self.lease.until
+            leased = outgoing.due is not None or now <= self.lease.until
             if leased and (warmup or self.usage.take(self.lease, now)):
                 return phase, start, warmup
             self.usage.blocked += 1
-            self._ask()
+            self._report_soon()
             try:
                 self._changed.wait()
             finally:
                 self.usage.blocked -= 1
 
-    def _run(self, call: Call, admitted: tuple[Phase, float, bool]) -> Record | Exception:
+    def _run(self, outgoing: OutgoingRequest, admitted: tuple[Phase, float, bool]) -> Record | Exception:
         self.busy.add(current := gevent.getcurrent())
         try:
-            return self._keep(call, self._exchange(call, current), *admitted)
+            return self._stamp_and_store(outgoing, self._exchange(outgoing, current), *admitted)
         except Exception as error:  # StopUser and its kin, from a listener, are meant for the user.
             return error
         finally:
             self.busy.discard(current)
 
-    def _exchange(self, call: Call, current: Any) -> Record:
+    def _exchange(self, outgoing: OutgoingRequest, current: Any) -> Record:
         self._exchanging.add(current)
         try:
-            due = None if call.due is None else call.due - self.epoch
-            client = call.endpoint.clients[call.request.target or MAIN_TARGET]
-            return client.send(call.request, due, token_listener(call.request), call.unhurried)
+            due = None if outgoing.due is None else outgoing.due - self.epoch
+            client = outgoing.endpoint.clients[outgoing.request.target or MAIN_TARGET]
+            return client.send(outgoing.request, due, token_listener(outgoing.request), outgoing.can_defer)
         finally:
             self._exchanging.discard(current)
             self.in_flight -= 1
 
-    def _keep(self, call: Call, record: Record, phase: Phase, start: float, warmup: bool) -> Record:
+    def _stamp_and_store(
+        self, outgoing: OutgoingRequest, record: Record, phase: Phase, start: float, warmup: bool
+    ) -> Record:
         schedule = self.schedule
         record.worker, record.stage, record.warmup = self.name, phase.stage, warmup
         record.elapsed = round(record.start - schedule.start, 6)
         if record.status != "failed":
             tokens = record.tokens_between(schedule.measured_from, schedule.measured_to or math.inf)
             record.measured_tokens = round(tokens, 3)
-        if call.behind is not None:
-            idle = 1000 * (call.behind + record.start - start) - (record.connect_ms or 0)
+        if outgoing.wake_delay is not None:
+            idle = 1000 * (outgoing.wake_delay + record.start - start) - (record.connect_ms or 0)
             record.idle_ms = round(max(idle, 0.0), 3)
-        self._outbox.add(call, record)
+        self._outbox.add(outgoing, record)
         return record
 
     def _dropped(self, request: Request, start: float) -> Record:

@@ -15,7 +15,7 @@ _PAUSE_AFTER_ERROR = 0.1
 _MOST_ERRORS = 1000
 
 
-class Census:
+class UserTracker:
     def __init__(self) -> None:
         self._alive: set[Any] = set()
         self._finished: set[Any] = set()
