@@ -43,7 +43,7 @@ class Child:
 def child_run(args: argparse.Namespace, config: UserData | None = None, **streams: Any) -> Iterator[Child]:
     """However the block is left, the child has ended afterwards. It also ends if this process dies."""
     with TemporaryDirectory(prefix="llm-users-") as scratch:
-        # In a session of its own it gets a Ctrl-C once, from here. The config goes by pipe, as it may hold a
+        # In its own session, it gets Ctrl-C only once, from us. The config goes by pipe, as it may hold a
         # secret. -P keeps the current folder from standing in for a package.
         process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", __name__, scratch],

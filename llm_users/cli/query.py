@@ -169,7 +169,7 @@ def _stream(target: "Target", prompt: str, args: argparse.Namespace) -> None:
 
 
 def _send_and_show(client: "Client", request: Request, quiet: bool) -> "Record":
-    """Print the text as it comes: from here, as the callback runs in the loop and must not fail."""
+    """Print the text as it arrives. The token callback only queues it, as it runs in the event loop."""
     import gevent
     from gevent.queue import Queue
 

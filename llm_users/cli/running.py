@@ -98,7 +98,7 @@ def _plain(config: UserData) -> UserData:
 
 
 def _copy(source: IO[str], sink: IO[str], kept: list[str] | None) -> None:
-    """A notebook shows what goes through `sys.stdout`, and not what a child writes to the descriptor."""
+    """Copy the child's output, as a notebook shows only what goes through `sys.stdout` and `sys.stderr`."""
     with source:
         for line in source:
             sink.write(line)

@@ -108,7 +108,7 @@ class Load(Section):
 
     @property
     def has_open_loop(self) -> bool:
-        """Once the default of one user is filled in: a rate, or else a trace's own times."""
+        """Whether a rate or a trace's times set the pace. Valid once the default of one user is applied."""
         return bool(self.peak_rate or not self.peak_users)
 
     @property

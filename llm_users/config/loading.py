@@ -82,7 +82,7 @@ def _read(path: Path) -> Document:
         document = read_yaml(text)
     except YamlError as error:
         raise InputError(error.cause, place=f"{path}, line {error.line}") from None
-    if not str(document.data).isascii():  # A guess at the letters of a comment does no harm.
+    if not str(document.data).isascii():  # A wrong guess at the encoding cannot matter in comments.
         for warning in file.warnings:
             logging.getLogger(__name__).warning(warning)
     if document.data is None:

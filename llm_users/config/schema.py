@@ -45,7 +45,7 @@ class Config(Section):
         return self.targets[scenario.target] if scenario and scenario.target else self.target
 
     def dump_with_secrets(self) -> UserData:
-        """For workers, who cannot get a secret that was written in the config in any other way."""
+        """The config for workers, with any secrets that were written in it, as they have no other source."""
         data: UserData = restore(self.model_dump(mode="json"), self.target._literals)
         return data
 
@@ -130,7 +130,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _complete_scenario_slos(self) -> Self:
-        """Done on loading, as a dump does not tell what a scenario's SLO had left out."""
+        """Merge `slo` into each scenario's. Done on loading, as a dump does not show which keys were set."""
         scenarios = []
         for scenario in self.workload.scenarios:
             target = self.target_of(scenario)

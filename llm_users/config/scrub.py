@@ -9,7 +9,7 @@ _HIDDEN = "***"
 _RUN = 8
 """This many of a secret's characters in a row are recognisable."""
 _BESIDE_MASK = 3
-"""Fewer are too, as the start or end of a key that the server has masked."""
+"""This many are recognisable next to a mask, as in `sk-***xyz`."""
 _MASK = re.compile(r"\*+|\.{3,}|[…•]+|x{4,}|X{4,}")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([/\"']))")
 

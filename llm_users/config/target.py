@@ -123,7 +123,7 @@ class Target(Section):
     _literals: dict[str, str] = PrivateAttr({})
     """Secrets that were written in the config, by the ${NAME} that stands in their place."""
     _scenario_params: tuple[dict[str, Any], ...] = PrivateAttr(())
-    """Those of the scenarios that are sent here, whose secrets this server may repeat too."""
+    """The params of the scenarios that use this target, whose secrets its errors may repeat."""
 
     @property
     def description(self) -> Api:

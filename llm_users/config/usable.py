@@ -1,4 +1,4 @@
-"""Which keys and bounds each API can use. A scenario inherits no other, and may not name one."""
+"""Which keys and bounds each API can use. A scenario neither inherits nor may set any other."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _NEEDS: dict[str, Callable[[Api], bool]] = {
 }
 API_KEYS = tuple(_NEEDS)
 ESSENTIAL_KEYS = ("tools", "images", "audio", "batch", "checks")
-"""Without these it would be another test, so they are refused where the others get a warning."""
+"""Ignoring one of these would change the test, so an API that cannot use it is an error, not a warning."""
 
 
 def can_use(target: Target, key: str) -> bool:

@@ -1,4 +1,4 @@
 """Everything that touches Locust.
 
-Importing Locust monkey-patches the process, and must come before the rest. `users` and `launch` see to that.
+Importing Locust monkey-patches the process, so it must be the first import. `users` and `launch` do that.
 """

@@ -1,7 +1,7 @@
-"""The count of `load.requests`: exact over any number of workers, with no message for each request. No I/O.
+"""Enforces `load.requests` exactly over any number of workers, with no message per request. No I/O.
 
-The master leases each worker a limit on the measured requests that it may start in all. The limits add up
-to the total at most, and what one worker does not use is moved to another. Only a request that starts
+The master leases each worker a quota of measured requests. The quotas never add up to more than the
+total, and what one worker does not use is moved to another. Only a request that starts
 is counted, so a conversation that ends early or a task that sends nothing needs no correction.
 """
 
@@ -13,23 +13,23 @@ import msgspec
 
 
 class Lease(msgspec.Struct, tag=True, frozen=True):
-    """A worker's leave to send. It runs out, so that a worker that is cut off stops by itself."""
+    """A worker's request quota, with an expiry, so that a worker that has lost its master stops sending."""
 
     until: float
     limit: int | None = None
     """None without `load.requests`."""
     number: int = 0
-    """Counts the changes of `limit`."""
+    """Goes up each time `limit` changes, so that a worker can confirm which limit it has seen."""
 
 
 class Usage(msgspec.Struct):
-    """A worker's side of the count."""
+    """How much of its quota a worker has used."""
 
     used: int = 0
     blocked: int = 0
     """Requests that wait for a higher limit."""
     lease: int = 0
-    """The number of the lease that it keeps to."""
+    """The `number` of the latest lease that the worker has seen."""
 
     def take(self, lease: Lease, now: float) -> bool:
         """Count a request that is about to start, if the lease allows it."""
@@ -46,7 +46,7 @@ class _Share:
     limit: int = 0
     number: int = 0
     most: int = 0
-    """What it may have used by now. A lower limit frees nothing until the worker has confirmed it."""
+    """The most that it may have used by now. A lower limit frees nothing until the worker confirms it."""
 
     def set_limit(self, limit: int) -> None:
         self.limit, self.number, self.most = limit, self.number + 1, max(self.most, limit)
@@ -78,9 +78,9 @@ class Budget:
             share.most = share.used
 
     def share_out(self, jobs: Mapping[str, int]) -> list[str]:
-        """Share what is left among the workers in `jobs`, which says how many each has in hand.
+        """Share what is left among the workers in `jobs`, which says how many jobs each holds.
 
-        Nothing moves until one of them runs low. Gives the workers whose lease has changed.
+        Nothing moves until one of them runs low. Returns the workers whose lease has changed.
         """
         shares, left = self._shares, self.left
         needs = dict.fromkeys(jobs, 0)

@@ -1,4 +1,4 @@
-"""Where the plugin joins Locust."""
+"""The listeners that attach the plugin to Locust."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,13 +20,13 @@ from llm_users.plugin.worker.control import Worker
 
 @dataclass
 class CommandContext:
-    """What a command of ours hands through Locust's `main`, which takes no arguments, and gets back."""
+    """State shared between an `llm-users` command and the plugin, as Locust's `main` takes no arguments."""
 
     settings: Settings | None = None
     master: Master | None = None
     terminal: Terminal | None = None
     parser: Any = None
-    """Locust's, with the options that a locustfile adds."""
+    """Locust's argument parser, with the options that a locustfile adds."""
 
 
 COMMAND = CommandContext()
@@ -79,7 +79,7 @@ def attach(environment: Environment, **_: Any) -> None:
     except InputError as error:
         terminal.error(str(error))
         system.abort(Exit.BAD_INPUT, bool(options.processes))
-    gevent.get_hub().loop.update_now()
+    gevent.get_hub().loop.update_now()  # Or timers would count from before this start-up.
 
 
 def _settings(environment: Environment) -> Settings:

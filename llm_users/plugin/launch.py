@@ -50,14 +50,15 @@ def launch(
     error = "\n".join(COMMAND.terminal.errors if COMMAND.terminal else ())
     if COMMAND.master and COMMAND.master.run:
         return Launched(status, COMMAND.master.run.folder.path, error)
-    # Locust's 1 for a start that failed would read as a server that fell short.
+    # Locust ends with 1 if it cannot start, but our 1 means that the server fell short.
     return Launched(Exit.BAD_INPUT if status in (1, -1) else status, None, error)
 
 
 def launch_worker(locust_args: Sequence[str]) -> int:
-    """The master supplies the locustfile too.
+    """Run a worker, which gets its locustfile from the master.
 
-    Locust 2.48 saves it in the temporary folder under its own name, where another run or user may have one.
+    Locust 2.48 saves that file in the shared temporary folder, where it could overwrite another run's.
+    So the worker gets a temporary folder of its own.
     """
     own = tempfile.tempdir = tempfile.mkdtemp(prefix="llm-users-")
     process = os.getpid()
@@ -69,7 +70,7 @@ def launch_worker(locust_args: Sequence[str]) -> int:
 
 
 def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
-    """`defaults` are Locust's own variables, so that a flag or a variable of the user's wins."""
+    """`defaults` are set as Locust's environment variables, so the user's flags and variables win."""
     loopback = {"LOCUST_WEB_HOST": "127.0.0.1", "LOCUST_MASTER_BIND_HOST": "127.0.0.1"}
     for name, value in {**loopback, **defaults}.items():
         os.environ.setdefault(name, value)
@@ -95,6 +96,6 @@ def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
 
 
 def _pass_on(number: int, _frame: Any) -> None:
-    """Until `init`, and for good in the parent of `--worker --processes`, which only waits."""
+    """Handles SIGTERM until `init`. The parent of `--worker --processes` never gets there, and keeps it."""
     if not system.signal_children(number):
         sys.exit(128 + number)

@@ -1,4 +1,4 @@
-"""Carries our messages over Locust's own link. Within one process they are handed over as they are."""
+"""Carries our messages over Locust's own link. In a single process they are not encoded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ _TO_MASTER = "llm_users.to_master"
 
 
 class Link:
-    """`receive(sender, run, message)` must not block. `run` is the number of the run that is meant."""
+    """`receive(sender, run, message)` must not block. `run` is the number of the message's run."""
 
     def __init__(self, runner: Runner, receive: Callable[[str, int, Any], None], *, master: bool) -> None:
         self._runner, self.local = runner, isinstance(runner, LocalRunner)

@@ -19,7 +19,7 @@ from llm_users.plugin.worker.control import WORKERS
 from llm_users.plugin.worker.user_tracker import UserTracker
 
 _LOCKS: WeakValueDictionary[int, Semaphore] = WeakValueDictionary()
-"""One for each workload's iterator, by its id: users may share a generator, which cannot be entered twice."""
+"""A lock for each workload's iterator, by id. Users may share a generator, which is not reentrant."""
 
 
 class LLMUser(User):
@@ -45,7 +45,7 @@ class LLMUser(User):
         self._requests: Iterator[Request] | None = None
         self._iterating = Semaphore()
         self._stopped_by_locust = False
-        # Locust hands tasks down to subclasses, so on the class this would run beside theirs.
+        # Set on the instance: subclasses inherit a class's tasks, so it would run beside their own.
         self.tasks = self.tasks if self._has_tasks() else [_run_workload]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -53,7 +53,7 @@ class LLMUser(User):
         cls._declares_tasks = bool(cls.tasks)
 
     def start(self, group: Any) -> Any:
-        poller().catch_up()  # Locust starts hundreds of users in a row.
+        poller().catch_up()  # Read waiting tokens, as Locust starts hundreds of users without yielding.
         self._user_tracker.started(self)
         greenlet = super().start(group)
         greenlet.rawlink(lambda _: self._user_tracker.ended(self, by_itself=not self._stopped_by_locust))
@@ -65,7 +65,7 @@ class LLMUser(User):
 
     @classmethod
     def _has_tasks(cls) -> bool:
-        """Also where `--tags` has left none of them, which must not set the workload going."""
+        """Whether the class defines tasks, even if `--tags` has filtered them all out."""
         return cls._declares_tasks or bool(cls.tasks)
 
     @property

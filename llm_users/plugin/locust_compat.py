@@ -85,14 +85,19 @@ def _gone_from_pages(web_ui: Any) -> list[str]:
 
 
 def wrap_runner(runner: Runner, start: Callable[..., None], stop: Callable[..., None]) -> None:
-    """Locust's events come too late to refuse a test or change its users, and none fires for a stop during
-    our checks. Whatever starts or stops a test, `quit` too, goes through these two methods.
+    """Replace the runner's `start` and `stop`, through which every start, stop and `quit` goes.
+
+    Locust's events come too late to refuse a test or change its users, and none fires for a stop during
+    our checks.
     """
     vars(runner).update(start=start, stop=stop)
 
 
 def stop_and_wait(runner: Runner, locust_stop: Callable[..., None], workers_stay: bool) -> None:
-    """A master's `stop` returns before its workers are ready again, and stays `stopping` for a lost one."""
+    """Stop the test, and wait until the workers are ready for another.
+
+    A master's own `stop` returns before that, and its state stays `stopping` if a worker was lost.
+    """
     if not isinstance(runner, MasterRunner):
         return locust_stop()
     workers = set(connected_workers(runner))
@@ -112,7 +117,7 @@ def wait_for_spawning(runner: Runner) -> None:
 
 
 def report_like_locust(environment: Environment) -> Callable[[Any], None]:
-    """Locust's handler for a greenlet that fails, by which StopTest in `test_start` stops the test."""
+    """Locust's handler for a failed greenlet. It makes StopTest in `test_start` stop the test."""
     handler: Callable[[Any], None] = runners.locust_exception_handler(environment)
     return handler
 
@@ -152,7 +157,7 @@ def ignore_locusts_signal_handlers() -> None:
 
 
 def take_unhandled_exception() -> bool:
-    """Whether a listener or a greenlet has raised since the last call. No event tells of that."""
+    """Whether a listener or a greenlet has raised since the last call. No event reports that."""
     raised, log.unhandled_greenlet_exception = log.unhandled_greenlet_exception, False
     return raised
 
@@ -161,7 +166,7 @@ def fall_back_on(user_class: type[locust.User]) -> None:
     """Locust refuses locustfiles without a User class, such as one that only defines an API or a shape."""
     merge: Any = getattr(
         main, "merge_locustfiles_content", None
-    )  # `check` comes later, and tells if it is gone.
+    )  # If it is gone, `check` reports that later.
 
     def merge_or_fall_back(locustfiles: list[str]) -> Any:
         users, shapes, tasks, shape = merge(locustfiles)
@@ -176,9 +181,9 @@ def fall_back_on(user_class: type[locust.User]) -> None:
 
 
 def added_options(parser: Any, also: set[str]) -> Iterator[tuple[Any, bool]]:
-    """The actions that a locustfile adds, which nothing public tells from Locust's own, and those in `also`.
+    """The argparse actions that a locustfile adds, and those in `also`, each with whether to show its value.
 
-    With each comes whether its value may be shown.
+    No public API tells them from Locust's own.
     """
     own = set(argument_parser.default_args_dict()) - also
     shown = {*parser.args_included_in_web_ui, *also} - set(parser.secret_args_included_in_web_ui)
@@ -191,12 +196,12 @@ def parse_run_time(text: str) -> int:
 
 
 def url_prefix(web_ui: Any) -> Any:
-    """That of --web-base-path, which Locust gives to its own routes only."""
+    """The prefix of --web-base-path, which Locust applies to its own routes only."""
     return web_ui.app.blueprints[INDEX_VIEW.partition(".")[0]].url_prefix
 
 
 def call_swarm_view(web_ui: Any) -> Any:
-    """Starts a test from the current request's form. Only the view knows how to, with shapes and options."""
+    """Start a test from the current request's form. Only Locust's view handles shapes and options."""
     return web_ui.app.make_response(web_ui.app.view_functions[SWARM_VIEW]())
 
 
@@ -219,7 +224,7 @@ def fill_page(web_ui: Any, values: Mapping[str, str], options: WireObject, state
 
 
 def connected_workers(runner: Runner) -> dict[str, str]:
-    """A master's workers that are not missing: their names by their ids. No event tells of a loss."""
+    """The names of a master's workers that are not missing, by id. No event reports a lost worker."""
     if not isinstance(runner, MasterRunner):
         return {}
     ids = [node.id for node in runner.clients.all if node.state != runners.STATE_MISSING]
@@ -227,7 +232,7 @@ def connected_workers(runner: Runner) -> dict[str, str]:
 
 
 def send_stats(runner: Runner) -> None:
-    """A worker sends its stats every 3 s, and a master that quits waits half a second for the last."""
+    """Send a worker's stats now. Locust does so every 3 s, but a master that quits waits only 0.5 s."""
     if isinstance(runner, WorkerRunner):
         runner._send_stats()
 
@@ -247,12 +252,12 @@ def shift_stats(report: WireObject, skew: float) -> None:
 
 
 def has_listeners(hook: EventHook) -> bool:
-    """Firing an event that nobody hears would cost as much as reading the token."""
+    """Firing an event with no listener would cost as much as reading the token."""
     return bool(hook._handlers)
 
 
 def count_from(request_stats: stats.RequestStats, time: float) -> None:
-    """Locust's requests/s would span the time before the load, and the warm-up."""
+    """Start Locust's requests/s at `time`, so that it leaves out the preparation and the warm-up."""
     request_stats.total.start_time = time
 
 
@@ -276,8 +281,8 @@ def log_many(request_stats: stats.RequestStats, name: str, kind: str, values: An
     entry.total_response_time += rest.sum().item()
     entry.min_response_time = min(entry.min_response_time or 0, rest.min().item())
     entry.max_response_time = max(entry.max_response_time, rest.max().item())
-    # Locust's buckets have their edges on whole or half milliseconds. Each value stands for those
-    # that share the half millisecond with it.
+    # Locust's buckets have their edges on whole or half milliseconds. So values are counted by the half
+    # millisecond, and each count goes to one bucket.
     halves, counts = np.unique((rest * 2).astype(np.int64), return_counts=True)
     for half, count in zip(halves.tolist(), counts.tolist(), strict=True):
         entry.response_times[stats.bucket_response_time(half / 2 + 0.25)] += count
@@ -288,7 +293,7 @@ def task_errors(runner: Runner) -> list[Any]:
     return list(runner.exceptions.values())
 
 
-# Corrections
+# Patches
 
 
 def patch_locust(environment: Environment, taskless: list[str], timed_by_us: bool) -> None:
@@ -301,11 +306,11 @@ def patch_locust(environment: Environment, taskless: list[str], timed_by_us: boo
         argument_parser.default_args_dict()
 
     if not logging.getLogger("locust.runners").isEnabledFor(logging.DEBUG):
-        # `stop` finds its caller for a debug line, which takes 0.1 s. It does without if that fails.
+        # `stop` walks the stack for a debug line, which takes 0.1 s. An empty stack is handled there.
         vars(runners)["inspect"] = SimpleNamespace(**vars(inspect) | {"stack": list})
 
     _drop_log_lines("root", *(f"{name} had no tasks left" for name in taskless))
-    # Our users are light, and staggered. And one that has just ended need not be stopped.
+    # Neither warning applies: our users are cheap to start, and one that has ended needs no stop.
     _drop_log_lines("locust.runners", "Your selected spawn rate is very high", "While stopping users, we")
     if timed_by_us:
         _drop_log_lines("locust.main", "No run time limit")
@@ -324,7 +329,7 @@ def patch_locust(environment: Environment, taskless: list[str], timed_by_us: boo
 
 
 def log_task_errors_once(is_repeat: Callable[[], bool]) -> None:
-    """Locust logs a whole traceback each time that a task raises, just after it has fired `user_error`."""
+    """Drop repeats of the traceback that Locust logs, just after `user_error`, whenever a task raises."""
     logging.getLogger("locust.user.task").addFilter(lambda _: not is_repeat())
 
 

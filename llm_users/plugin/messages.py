@@ -17,7 +17,7 @@ LOCAL = "local"
 MAIN_TARGET = ""
 """The name of `target`, beside those in `targets`."""
 
-# These two never change, so that any two versions can find out that they differ.
+# Never rename these two: master and worker use them to detect a version mismatch.
 VERSION_KEY = "llm_users.version"
 REFUSAL = "llm_users.refusal"
 
@@ -27,7 +27,7 @@ class Message(msgspec.Struct, tag=True):
 
 
 class Setup(msgspec.Struct):
-    """What one User class sends to."""
+    """The config and the servers of one User class."""
 
     config: UserData
     servers: dict[str, ServerInfo]
@@ -39,7 +39,7 @@ class Prepare(Message):
     worker: str
     setups: dict[str, Setup]
     tokenizer: bytes | None
-    """None within one process, which has loaded it already."""
+    """The packed tokenizer. None in a single process, which has loaded it already."""
     workers: int
 
 
@@ -78,14 +78,14 @@ class Reset(Message):
 
 
 class Jobs(msgspec.Struct):
-    """A worker's side of the dealing."""
+    """A worker's progress with the jobs that it was dealt."""
 
     taken: int = 0
     """Jobs that have left its queue so far."""
     takers: int = 0
     """Users that take jobs from the queue."""
     waiting: int = 0
-    """Those of them that have found it empty."""
+    """How many of those users are waiting on an empty queue."""
     arrived: int = 0
     """Timed jobs that have sent their first request so far, or were given up."""
     running: int = 0
@@ -97,15 +97,15 @@ class Users(msgspec.Struct):
 
     active: int = 0
     done: int = 0
-    """Those that have run out of workload, have stopped by themselves, or only raise."""
+    """Users that ran out of workload, stopped by themselves, or whose tasks always raise."""
     stopped: list[float] = []
-    """When each of those that have stopped did so."""
+    """The time at which each user that stopped by itself did so."""
     error: str | None = None
-    """The exception of one that only raises."""
+    """The exception of a user whose tasks always raise."""
 
 
 class Batch(msgspec.Struct):
-    """What has ended since the last report."""
+    """The requests and flows that have ended since the last report."""
 
     records: list[Record] = []
     fingerprints: list[Fingerprint | None] = []
@@ -116,7 +116,7 @@ class Batch(msgspec.Struct):
 
 
 class Measuring(Message):
-    """The warm-up is over. It comes before any of Locust's stats of the measured time."""
+    """The warm-up is over. Sent before any of Locust's stats from the measured time."""
 
     since: float
 
@@ -136,7 +136,7 @@ class Report(Message, kw_only=True):
     """A listener or a greenlet has raised."""
     in_flight: int = 0
     tokens: float = 0.0
-    """Output tokens that have arrived since the last report, those of open requests too."""
+    """Output tokens that have arrived since the last report, including those of open requests."""
     latest_output: float = 0.0
     oldest_open: float | None = None
     """When the oldest open request started."""

@@ -15,7 +15,7 @@ _SECRET = re.compile(r"key|token(?!s|iz)|secret|passw|auth|credential|cookie")
 
 
 def repeat_flags(environment: Environment, parser: Any) -> list[str]:
-    """`parser` is Locust's, where it has made one."""
+    """`parser` is Locust's argument parser, or None if it has not built one."""
     options = environment.parsed_options
     assert options
     words: list[Any] = []
@@ -32,7 +32,7 @@ def repeat_flags(environment: Environment, parser: Any) -> list[str]:
 
 
 def _own_options(options: Any, parser: Any) -> Iterator[Any]:
-    """Tags, and the options that a locustfile adds. One that may be a secret loses its value."""
+    """Tags, and the options that a locustfile adds. A value that may be a secret is masked."""
     ours = {"llm_config", "llm_out", "llm_allow_untrusted"}
     for action, shown in locust_compat.added_options(parser, also=_TAGS):
         name = action.dest

@@ -1,4 +1,4 @@
-"""Which load applies when. The master draws it up, and every worker keeps to it by itself. No I/O."""
+"""Which load applies when. The master builds the schedule, and each worker follows it on its own. No I/O."""
 
 import math
 from collections.abc import Sequence
@@ -58,14 +58,14 @@ class Schedule(msgspec.Struct, tag=True, kw_only=True):
             start = end
 
     def restart_at(self, time: float) -> None:
-        """All until `time` becomes warm-up, and what was planned after it is dropped."""
+        """Everything before `time` becomes warm-up, and what was planned after it is dropped."""
         self.end_at(time)
         for phase in self.phases:
             phase.stage = None
         self.measured_to = None
 
     def change_rate(self, rate: float, time: float) -> None:
-        """From `time`, which lies before the end of the last phase."""
+        """Use `rate` from `time` on, which must be before the end of the last phase."""
         last = self.phases[-1]
         if time > last.start:
             self.phases.append(Phase(start=time, end=last.end, rate=rate))

@@ -11,7 +11,7 @@ from llm_users.errors import InputError
 
 
 class _User(Protocol):
-    """LLMUser, whose module imports Locust."""
+    """The parts of LLMUser that are used here. Importing the class itself would import Locust."""
 
     _apis: ClassVar[tuple[str, ...]]
     workload: Any
@@ -55,7 +55,7 @@ class Settings:
         return bool(self.file or self.overrides.get("target.url") or any(self.hosts.values()))
 
     def configs(self, classes: Sequence[UserClass], shaped: bool = False) -> dict[str, Config]:
-        """A config for each class. They differ in API and URL at most, and the first leads the run."""
+        """A config for each class. They differ in API and URL at most, and the run uses the first."""
         if not self.names_a_server:
             raise InputError(
                 "no server was named. Give a config (llm-users run FILE, or locust --llm-config FILE) "
@@ -95,7 +95,7 @@ class Settings:
         if shaped or self.search:
             if self.search and (shaped or self.users or self.run_time):
                 raise InputError("a search sets the load and its length itself. Remove -u, -t and any shape.")
-            # One user, so that a trace gives lengths only; the shape or the search says how many.
+            # With `users` set, a trace gives only lengths. The shape or the search sets the real number.
             changes = {"users": 1, "rate": None, "stages": [], "duration": None, "requests": None}
             if config.search and self.search and config.search.over == "rate":
                 changes |= {"users": None, "rate": config.search.min}

@@ -1,4 +1,4 @@
-"""Making the process fit to carry load."""
+"""Process-level set-up for sending load: threads, memory, open files, signals and CPU use."""
 
 import ctypes
 import gc
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _M_ARENA_MAX = -8
 _OTHER_FILES = 64
 _SLOW_REPLY_SECONDS = 30
-"""Seconds of arrivals that may plausibly be open at once."""
+"""The reply time that is assumed when estimating how many connections a rate will need."""
 _DUPLICATE_WITHIN = 0.1
 """`timeout` and `make` signal a process and its group, so that one signal comes twice."""
 
@@ -58,13 +58,13 @@ def tune_garbage_collector() -> None:
 
 
 def use_one_heap() -> None:
-    """For all threads, so that streams can use the memory that loading the tokenizer has freed."""
+    """Have all threads share one malloc arena, so that streams reuse what loading the tokenizer freed."""
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_memory() -> None:
-    """Parsing a tokenizer, or ending many streams, leaves megabytes free but held."""
+    """Return free memory to the system. Parsing a tokenizer, or ending many streams, frees megabytes."""
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -120,7 +120,7 @@ def signal_children(number: int) -> bool:
 
 
 def abort(status: int, forked: bool) -> NoReturn:
-    """End the process, and any workers that it has forked, while Locust is not yet listening for an end."""
+    """End the process, and any workers that it has forked, before Locust's own shutdown is in place."""
     if forked:
         signal_children(signal.SIGKILL)
     sys.exit(status)
@@ -141,7 +141,7 @@ class CpuMeter:
 
 
 def _waited_for_core() -> float:
-    """Seconds so far, where Linux tells."""
+    """The seconds that this process has waited for a core so far. 0 except on Linux."""
     with suppress(OSError):
         return int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
     return 0.0

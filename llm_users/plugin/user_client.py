@@ -23,7 +23,7 @@ _Prompt = str | list[WireObject]
 class TargetClient:
     """Sends to one target. Each call waits for the whole reply, and gives its `llm_users.Record`.
 
-    A failure does not raise: it is counted, and stands in the record's `error`. `name` names the rows in
+    A failure does not raise: it is counted, and named in the record's `error`. `name` names the rows in
     the stats, and `params` are laid over the target's. With `catch_response`, judge it in a `with` block.
     """
 

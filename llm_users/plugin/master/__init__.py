@@ -1,1 +1,1 @@
-"""The leading side of a run: it checks, sets the load, deals the work and keeps the results."""
+"""The master's side of a run: it checks the server, sets the load, hands out jobs and stores the results."""

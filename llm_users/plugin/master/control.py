@@ -1,4 +1,4 @@
-"""The leading side of a process: it turns Locust's start and stop into runs, and ends with their status."""
+"""The master process: it turns Locust's start and stop into runs, and exits with the last one's status."""
 
 import atexit
 import logging
@@ -47,13 +47,13 @@ class Master:
         self._environment, self._runner = environment, environment.runner
         self._options, self._terminal = environment.parsed_options, terminal
         self.settings = settings
-        """Those of the next run."""
+        """The settings of the next run."""
         self.run: Run | None = None
-        """The latest that began its load."""
+        """The latest run that began to send load."""
         self.folders: list[Path] = []
         """The results of this process's runs, oldest first."""
         self._exit_status: int | None = None
-        """Of the latest run. In the web UI, a start that fails leaves it as it was."""
+        """The latest run's. In the web UI, a start that fails does not change it."""
         self._life = Lifecycle(State.IDLE)
         self._controller: LoadController | None = None
         """Set while a run has load."""
@@ -95,7 +95,7 @@ class Master:
         return configs
 
     def wait_for_start(self, timeout: float | None = None) -> bool:
-        """Until the load has begun, or it is clear that it will not."""
+        """Wait until the load has begun, or the start has failed or been cancelled."""
         return bool(self._start_settled.wait(timeout))
 
     def change_users(self, users: int, rate: float) -> None:
@@ -150,7 +150,7 @@ class Master:
                 locust_compat.stop_and_wait(self._runner, self._locust_stop, send_stop_to_client)
 
     def _execute_run(self, life: Lifecycle, settings: Settings, shape_tick: Ramp | None) -> None:
-        """One run, from its checks to its end. Whatever happens once load has begun, it is written."""
+        """One run, from its checks to its end. Once load has begun, results are written whatever happens."""
         try:
             run, controller = self._begin(life, settings, shape_tick)
             with self._terminal.progress(run):
@@ -221,8 +221,8 @@ class Master:
         self._terminal.summary(summary, run.folder.path, run.search)
 
     def _stop_locust(self, life: Lifecycle) -> None:
-        """Do what Locust does when its own run time is over, as its timer is off."""
-        gevent.sleep(0.01)  # Whoever has called `stop` or `quit` goes first.
+        """Stop or quit as Locust does at the end of --run-time, since we have turned its timer off."""
+        gevent.sleep(0.01)  # Let a pending call of `stop` or `quit` go first.
         self._stopping.wait()
         locust_compat.end_shape(self._runner)
         leaving = self._options.headless or self._signalled
@@ -274,7 +274,7 @@ class Master:
             system.abort(Exit.BAD_INPUT, bool(self._options.processes))
 
     def _on_exit(self) -> None:
-        """A locustfile has called sys.exit(), which skips Locust's `quitting`."""
+        """Write the results if a locustfile has called sys.exit(), which skips Locust's `quitting`."""
         self.stop()
         self._life.cut_off = True
         while self._controller:

@@ -1,4 +1,4 @@
-"""Deals jobs to the workers. As they all come from here, one seed gives the same traffic for any number."""
+"""Deals jobs to the workers. All are drawn here, so a seed gives the same traffic with any worker count."""
 
 import random
 from collections import defaultdict
@@ -14,7 +14,7 @@ from llm_users.workload import Job, arrival_times
 _AHEAD = 1.0
 """Seconds before their time at which timed jobs are dealt."""
 _SKIP_WITHIN = 0.1
-"""An arrival for which the count has no room is skipped when it is this near."""
+"""An arrival that does not fit in `load.requests` is skipped once it is due within this many seconds."""
 _LEAST_RESERVE = 32
 _ROUNDING = 1e-5
 
@@ -40,14 +40,17 @@ class Dealer:
         return self._exhausted and not busy
 
     def deal(self, schedule: Schedule, now: float) -> bool:
-        """True if more are due."""
+        """Send the workers the jobs that they need now. True if there are more to send."""
         self.dealt_until = now + _AHEAD
         workers = self._workers.responsive(now)
         more = [self._refill(worker, len(workers)) for worker in workers]
         return (bool(workers) and self._deal_timed(schedule, now, workers)) or any(more)
 
     def _refill(self, worker: WorkerState, workers: int) -> bool:
-        """Give users a job each and some in reserve, but near the end none that another worker could use."""
+        """Top up a worker's queue: a job for each waiting user, and a reserve.
+
+        The reserve shrinks as `load.requests` runs out, so that no job waits here while another worker idles.
+        """
         jobs = worker.report.jobs
         if not jobs.takers:
             return False
@@ -65,7 +68,7 @@ class Dealer:
         return bool(batch) and wanted > self._at_a_time
 
     def _deal_timed(self, schedule: Schedule, now: float, workers: list[WorkerState]) -> bool:
-        """To each worker in turn."""
+        """Deal the arrivals that are due soon, round-robin."""
         batches: dict[int, list[Job]] = defaultdict(list)
         room, more = self._workers.room(), False
         for _ in range(self._at_a_time):

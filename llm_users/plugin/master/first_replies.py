@@ -1,4 +1,4 @@
-"""What the first replies say of a server, where the checks before the run could not tell. No I/O."""
+"""Detects from the first replies that a server is loading, or refuses every request. No I/O."""
 
 from llm_users.clients import failures, is_refusal
 from llm_users.datatypes.record import Flow, Record
@@ -30,7 +30,7 @@ class FirstReplies:
         self._ready, self._was_loading = known_ready, False
         self._first_503: float | None = None
         self.message = ""
-        """That of the latest 503."""
+        """The message of the latest 503."""
         self._held: list[Batch] = []
         self._refusals: dict[str | None, list[Record]] = {}
         self._accepted: set[str | None] = set()
@@ -70,9 +70,9 @@ class FirstReplies:
             self._was_loading = not self._ready
 
     def release(self, measured_from: float, at_end: bool) -> tuple[list[Batch], int]:
-        """The batches that can be stored, and how many of their requests were counted but are warm-up.
+        """The batches that can be stored now, and how many of their requests were relabelled as warm-up.
 
-        A worker takes its requests for measured until it hears that the measured time was put off.
+        A worker marks its requests as measured until it learns that the warm-up was extended.
         """
         if self.undecided and not at_end:
             return [], 0
@@ -86,7 +86,7 @@ class FirstReplies:
         return batches, uncounted
 
     def problem(self, is_final: bool) -> InputError | None:
-        """Set if a target has refused all its requests. `is_final` says that no more are to be waited for."""
+        """The error, if a target has refused all its requests. With `is_final`, even a few are enough."""
         for target, (first, *others) in self._refusals.items():
             if is_final or len(others) + 1 == _REFUSALS_TO_FAIL:
                 return _explain(first, target)

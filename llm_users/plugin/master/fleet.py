@@ -20,16 +20,16 @@ class Fleet:
         self.refused: set[str] = set()
         self._verified = {LOCAL}
         self.listeners: dict[int, Callable[[str, ToMaster], None]] = {}
-        """By the number of the run whose messages they take."""
+        """The handler of each run's messages, by the run's number."""
         runner.environment.events.worker_report.add_listener(self._check_version)
         runner.environment.events.reset_stats.add_listener(self._reset)
 
     def connected(self) -> dict[str, str]:
-        """Their names, by id."""
+        """The connected workers' names, by id."""
         return {LOCAL: LOCAL} if self.link.local else locust_compat.connected_workers(self._runner)
 
     def verified(self) -> dict[str, str]:
-        """Those that have shown our version."""
+        """The connected workers that have reported the same version as ours."""
         return {each: name for each, name in self.connected().items() if each in self._verified}
 
     def refuse(self, worker: str, why: str) -> None:

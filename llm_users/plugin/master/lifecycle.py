@@ -48,7 +48,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     details: tuple[str, ...] = ()
     """What it is doing or waiting for."""
     began: bool = False
-    """It got as far as sending load, and so is the master's `run`."""
+    """This start got as far as sending load, so `Master.run` is its run."""
     load: str | None = None
     phase: Phase | None = None
     stage: int | None = None
@@ -72,21 +72,24 @@ class Lifecycle:
         self.problem: InputError | None = None
         self.interrupted = False
         self.cut_off = False
-        """Open requests get no time to finish."""
+        """Whether open requests are cut off at once, with no drain."""
 
     @property
     def busy(self) -> bool:
         return self.state not in (State.IDLE, State.ENDED)
 
     def enter(self, state: State, *details: str) -> None:
-        """A run that has an ending only moves on toward its end."""
+        """Change state. Once a run has an ending, it can only move on to draining, writing and ended."""
         if self.state in _CLOSING[1:] and state not in _CLOSING[_CLOSING.index(self.state) :]:
             return
         if self.ending is None or state in _CLOSING:
             self.state, self.details = state, details
 
     def end(self, ending: Ending) -> None:
-        """The first reason stands. But Locust stops a test that has lost its workers before we notice."""
+        """Record why the run ends. The first reason is kept, with one exception.
+
+        Locust stops a test that has lost its workers before we notice, so NO_WORKERS replaces STOPPED.
+        """
         if self.state in (State.IDLE, State.WRITING, State.ENDED):
             return
         if self.ending is None or (self.ending, ending) == (Ending.STOPPED, Ending.NO_WORKERS):
@@ -94,7 +97,7 @@ class Lifecycle:
             self.interrupted |= ending in _EARLY
 
     def stop(self, ending: Ending = Ending.STOPPED) -> None:
-        """At a person's wish: end the load, and if that was done already, cut the drain short."""
+        """Handle Stop or a signal: end the load, or if it has ended already, cut the drain short."""
         if self.state not in (State.IDLE, State.WRITING, State.ENDED):
             # A first Ctrl-C never cuts requests off, even if it comes during a drain.
             self.cut_off |= self.interrupted if ending is Ending.SIGNAL else self.ending is not None
@@ -107,7 +110,10 @@ class Lifecycle:
             self.interrupted = self.cut_off = True
 
     def observe(self, workers: int, in_flight: int, requests_left: int | None, out_of_work: bool) -> None:
-        """The end of the count or of the workload comes with the last reply, so no drain cuts that off."""
+        """End the run if it has no workers, or nothing left to send.
+
+        In the second case it waits for the last reply, so that the drain's limit cannot cut that off.
+        """
         if not workers:
             self.end(Ending.NO_WORKERS)
         elif requests_left == 0 and not in_flight:

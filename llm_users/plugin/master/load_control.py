@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _POLL = 0.1
 _LEAD = 0.3
-"""Seconds from drawing up an open loop to its start, for the first jobs and connections to be there."""
+"""Seconds between scheduling an open loop and its start, to deal the first jobs and open connections."""
 
 
 class LoadController:
@@ -39,7 +39,7 @@ class LoadController:
         self._last_step_check = 0.0
 
     def spawn_first_users(self, shape_tick: Ramp | None) -> None:
-        """They wait for the schedule, so that `test_start` and its listeners use up no measured time."""
+        """Start users before the schedule exists, so that `test_start`'s listeners use no measured time."""
         first = self._first
         if shape_tick:
             self._spawner.go([shape_tick])
@@ -88,7 +88,7 @@ class LoadController:
         self._run.publish()
 
     def change_users(self, users: int, rate: float) -> None:
-        """The web UI's Edit, or a key at the terminal."""
+        """Called for the web UI's Edit, and for Locust's keys at the terminal."""
         if self._load.stages or self.search or self._load.users is None:
             raise InputError("users cannot be changed in a run with a rate, stages or a trace.")
         if self._life.ending or not self._schedule.phase_at(self._run.now()):
@@ -167,7 +167,7 @@ class LoadController:
         )
 
     def _users_are_done(self) -> bool:
-        """Whether every LLM user has run out of workload, has stopped, or only raises."""
+        """Whether every LLM user has run out of workload, has stopped, or has tasks that always raise."""
         reports = [worker.report for worker in self._run.workers.working]
         if self._spawner.ramping or not reports:
             return False
@@ -190,7 +190,7 @@ class LoadController:
         return not (others_go_on and any(report.users.stopped for report in reports))
 
     def _count_ours(self, needed: bool) -> int:
-        """Once Locust has spawned its users."""
+        """How many of the spawned users are LLM users. With `needed`, having none fails the run."""
         assert self._environment.runner
         spawned, asked = locust_compat.spawned(self._environment.runner), self._spawner.users
         ours = sum(spawned.get(name, 0) for name in self._ours)
@@ -233,7 +233,9 @@ class LoadController:
         return None if value is None else Stage(duration=plan.step_duration, **load)
 
     def _add_step(self, start: float) -> bool:
-        """False if the search is over. A step that may have to go on for a percentile is left open."""
+        """False if the search is over. With a percentile SLO the step has no fixed end, as it may need
+        more samples.
+        """
         if (step := self._step()) is None:
             return False
         self._schedule.add_stages([step], start)
@@ -262,7 +264,7 @@ class LoadController:
             run.publish()
 
     def _step_is_decided(self, search: Search) -> bool:
-        """Looks once a second, and when the step's time is up."""
+        """Whether the search's step can end. Checked once a second, and when its time is up."""
         run, step, now = self._run, self._schedule.phases[-1], self._run.now()
         assert run.config.search
         planned_end, last = (
@@ -276,7 +278,7 @@ class LoadController:
         return search.hopeless(figures) or (now >= planned_end and not search.needs_more(figures))
 
     def _wait_for_empty_queue(self, cut_off: int) -> None:
-        """A server may work on after a cancel. Where its metrics show a queue, give it another drain."""
+        """A server may keep working on cancelled requests. Wait up to `load.drain` for its queue to empty."""
         run, samples, began = self._run, self._run.server_samples, self._run.now()
         gevent.sleep(_LEAD)
         while cut_off and samples and run.now() - began < self._load.drain and not self._life.ending:

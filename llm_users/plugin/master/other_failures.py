@@ -13,12 +13,12 @@ from llm_users.text.safe import one_line
 
 _KEPT = 10
 _QUERY = re.compile(r"\?[^\s'\"]+")
-"""It may hold a key that only the locustfile knows."""
+"""A URL's query is removed, as it may hold a key that only the locustfile knows."""
 _PLACE = re.compile(r'", line \d+, in (\w+)')
 
 
 def other_failures(runner: Runner, run: Run) -> dict[str, int]:
-    """The commonest, with their counts. A flow answers for those inside it."""
+    """The most common failures, with their counts. Those inside a flow count as the flow's instead."""
     reports = [worker.report for worker in run.workers.all.values()]
     in_flows = sum((Counter(report.failed_in_flows) for report in reports), Counter[str]())
     scrub = scrubber_for(run.config)

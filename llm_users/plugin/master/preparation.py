@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
     config: Config
     """Resolved, but without the salt unless the user set it, so that a second run has new text."""
     setups: dict[str, Setup]
-    """By User class. The first leads the run."""
+    """By User class. The run uses the first one's config."""
     tokenizer: Tokenizer
     source: Source
     salt: int
@@ -56,7 +56,7 @@ class _ServerChecks:
                 raise
             moved = error.about_target(name)
             raise InputError(f"{prefix}{moved}", key=moved.key) from None
-        # A name with an owner is likelier to be on the hub than the alias under which a model is served.
+        # Prefer an `owner/name`, which is more likely to be on the hub than a server's alias is.
         names = [each for each in (server.tokenizer_hint, target.model, server.model) if each]
         server.tokenizer_hint = next((each for each in names if "/" in each), next(iter(names), None))
         self.note(server.notes, prefix)
@@ -84,7 +84,7 @@ def prepare(configs: dict[str, Config], uses_workload: bool, life: Lifecycle) ->
         checks.warnings += config.warnings
         targets = {MAIN_TARGET: config.target, **config.targets}
         servers = {name: checks.check(name, target) for name, target in targets.items()}
-        # A CA file is public, so it travels. A client certificate's key is not, so it does not.
+        # CA files are public, so they are sent to the workers. Client certificates' keys are not sent.
         files = {name: Path(target.ca_file) for name, target in targets.items() if target.ca_file}
         ca_texts = {name: file.read_text("latin-1") for name, file in files.items() if file.is_file()}
         targets = {

@@ -23,7 +23,7 @@ from llm_users.reports.server_metrics import cached_share
 from llm_users.workload.prefixes import PrefixTree
 
 _BATCH = 900
-"""Records that wait for the tally while nobody asks for it, as a few cost nearly as much as many."""
+"""Records to collect before tallying them unasked. A small batch costs nearly as much as a large one."""
 _LONG_RUN = 10_000
 
 
@@ -79,7 +79,7 @@ class Results:
         self.folder.append_server(sample)
 
     def tally(self) -> Tally:
-        """Brought up to date in a greenlet of its own, as a caller that is killed would lose half a batch."""
+        """The up-to-date tally. Another greenlet updates it, so a killed caller cannot lose half a batch."""
         if self._untallied or self._flows or self._tallying.locked():
             self._spawn(self._catch_up).join()
         return self._tally

@@ -32,16 +32,16 @@ logger = logging.getLogger(__name__)
 
 _TICK, _RENEW_EVERY, _SAVE_EVERY, _POLL = 0.25, 0.5, 5.0, 0.02
 _VERSION_TIMEOUT, _READY_TIMEOUT = 30.0, 300.0
-"""Seconds that a worker has to show its version, and to get ready."""
+"""Seconds that a worker has to report its version, and to get ready."""
 _ANSWER_GRACE = 5.0
-"""Seconds beyond the drain that a worker has for its answer."""
+"""Seconds after the end of a drain that a worker has to confirm it."""
 _LAST_SAMPLE_TIMEOUT = 1.0
 _LOCAL_DRAW, _MASTER_DRAW = 50, 2_000
-"""Jobs drawn between two turns of the loop, which in a single process also reads tokens."""
+"""Jobs drawn before yielding to the event loop. Fewer in a single process, where it also reads tokens."""
 
 
 class Run:
-    """`wait_for_workers`, `begin`, any number of changes to the schedule, `drain`, then `finish`."""
+    """Call `wait_for_workers` and `begin`, change the schedule as needed, then call `drain` and `finish`."""
 
     def __init__(self, prepared: Prepared, life: Lifecycle, fleet: Fleet) -> None:
         self.config, self.life, self._prepared, self._fleet = prepared.config, life, prepared, fleet
@@ -58,7 +58,7 @@ class Run:
         self.summary: dict[str, Any] | None = None
         self.search: dict[str, Any] | None = None
         self.users: int | None = None
-        """The number asked for at present; None in an open loop."""
+        """The number of users that is asked for now; None in an open loop."""
         self.tokens_arrived = 0.0
         self.drain_ends = 0.0
         self._drains = 0
@@ -151,7 +151,7 @@ class Run:
             gevent.sleep(_POLL)
 
     def look_for_workers(self) -> None:
-        """Notice those that were lost, and have those that have joined prepare."""
+        """Note the workers that were lost, and tell those that have joined to prepare."""
         connected = self._fleet.verified()
         for worker in self.workers.update(connected, self.now()):
             self.workers.tell(
@@ -167,7 +167,7 @@ class Run:
             self.look_for_workers()
 
     def begin(self, settings: Settings) -> None:
-        """Once the schedule is drawn up."""
+        """Create the results folder and start the load. The schedule must be built first."""
         spawn = partial(gevent.spawn, self._guarded)
         self.results = results = Results(self._prepared, settings, self.schedule, self.workers, spawn)
         self.folder, self.info = results.folder, results.info
@@ -302,7 +302,7 @@ class Run:
 
 
 def as_problem(error: Exception) -> InputError:
-    """For an exception that is being handled."""
+    """The InputError to show for `error`. Call it in an `except` block, as it logs the traceback."""
     if isinstance(error, InputError):
         return error
     logger.exception("The run failed unexpectedly")

@@ -23,7 +23,7 @@ SHARE_OF_LOOP = 0.005
 
 
 class Scraper:
-    """Reads the page at `url` for one replica, `target`. A failure is logged once, and ends nothing."""
+    """Reads the page at `url` for one replica, `target`. A failure is logged once; the run goes on."""
 
     def __init__(self, target: Target, url: str, on_sample: Callable[[Sample], None]) -> None:
         self._target, self._url, self._on_sample = target, url, on_sample

@@ -18,7 +18,7 @@ class Ramp(NamedTuple):
 
 
 class Spawner:
-    """Holds Locust's own `runner.start`."""
+    """Calls Locust's original `runner.start`, so it must be created before that is wrapped."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._start = runner, runner.start

@@ -9,7 +9,7 @@ from llm_users.plugin.budget import Budget, Lease
 from llm_users.plugin.messages import LOCAL, Ready, Report, ToWorker
 
 _SILENT_AFTER = 1.0
-"""A worker that has been silent for longer is dealt nothing, well before Locust finds it missing."""
+"""A worker that is silent for this many seconds gets no more jobs, well before Locust marks it missing."""
 LEASE = 4.0
 """Seconds after its latest report for which a worker may go on sending."""
 _CLOCK_ERROR = 0.5
@@ -98,12 +98,12 @@ class Workers:
         return min(filter(None, (worker.report.oldest_open for worker in self.working)), default=None)
 
     def responsive(self, now: float) -> list[WorkerState]:
-        """Those to deal to."""
+        """The workers that can be dealt jobs."""
         staying = [worker for worker in self.working if not worker.report.leaving]
         return [worker for worker in staying if now - worker.last_heard < _SILENT_AFTER] or staying
 
     def update(self, connected: Mapping[str, str], now: float) -> list[WorkerState]:
-        """Take the names of the connected workers, by id. Gives those that have joined."""
+        """Take the names of the connected workers, by id. Returns those that have just joined."""
         joined = [WorkerState(each, name, now) for each, name in connected.items() if each not in self.all]
         self.all |= {worker.id: worker for worker in joined}
         for worker in self.all.values():
@@ -119,7 +119,7 @@ class Workers:
         self._send(worker.id, message)
 
     def tell_all(self, message: ToWorker) -> None:
-        """The missing too, who will read it if they come back."""
+        """Missing workers are included, as they will read it if they come back."""
         for worker in self._listening():
             self.tell(worker, message)
 
@@ -147,7 +147,7 @@ class Workers:
             self._renew(self.all[each])
 
     def room(self) -> float:
-        """How many more jobs the count has room for, so that it is the first jobs that are sent."""
+        """How many more jobs fit in `load.requests`. None are dealt beyond it, so the first are sent."""
         if not self.budget:
             return math.inf
         return self.budget.left - sum(
@@ -155,12 +155,12 @@ class Workers:
         )
 
     def not_drained(self, drain: int) -> list[WorkerState]:
-        """Those that have yet to answer a drain."""
+        """The workers that have not yet confirmed the drain with this number."""
         return [worker for worker in self._listening() if worker.report.drained < drain]
 
     def mark_lost(self, drain: int) -> None:
-        """After the last drain, note what is missing of those that never answered."""
+        """After the last drain, mark the workers that never answered, and count their lost records."""
         for worker in self.not_drained(drain):
             worker.info.lost = True
-            # Under a count, the others have sent what it had not begun.
+            # With `load.requests`, the other workers have sent the jobs that it had not begun.
             worker.info.missing = worker.report.in_flight + (0 if self.budget else worker.not_yet_due)

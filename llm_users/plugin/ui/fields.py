@@ -16,7 +16,7 @@ class Field(NamedTuple):
     """As it is posted to /swarm."""
     label: str
     key: str
-    """The config's."""
+    """The config's key that it sets."""
     empty: str = "none"
     """What it means when it is left empty."""
     hint: str = ""
@@ -70,7 +70,7 @@ FIELDS = {
 }
 _VERBATIM = ("llm_api", "llm_model", "llm_label")
 _WHOLE_SECTION = {"llm_images": "workload.images", "llm_audio": "workload.audio"}
-"""Left empty, these take their section with them."""
+"""Leaving one of these fields empty removes its whole section from the config."""
 _FLAG_KEYS = {"--url": "target.url", "--api": "target.api"}
 _NO_KEY = (
     "This page takes no key. Put it in an environment variable, and start llm-users again with "

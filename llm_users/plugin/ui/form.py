@@ -39,10 +39,10 @@ class FilledForm:
     """The fields that the run will use, with their values."""
     notes: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
-    """By field. What concerns none is under the empty name."""
+    """By field. An error that concerns no field is under ""."""
     settings: Settings | None = None
     config: Config | None = None
-    """These two are None where there are errors."""
+    """`settings` and `config` are None if there are errors."""
 
     @property
     def new_host(self) -> bool:
@@ -185,7 +185,7 @@ def _key_source(target: Target) -> str:
 
 
 def _has_credentials(target: Target) -> bool:
-    """A secret that was written in the config stands there as a variable too."""
+    """Whether the target sends a secret. One written in the config has become a ${NAME} by now."""
     variables = "${" in str([target.url, target.headers, target.params, target._scenario_params])
     if variables or target.api_key_env or target.cert_file:
         return True

@@ -32,7 +32,7 @@ _UNUSED = {
 
 
 def choices(config: Config, shape: Any) -> dict[str, str]:
-    """Each one's label."""
+    """The kinds of load that this config offers, each with its label."""
     if shape:
         return {"shape": f"The shape {type(shape).__name__}"}
     found = {"users": "Users", "rate": "Rate"}

@@ -1,4 +1,7 @@
-"""A post to /swarm from a script, which makes no choice of load and which Locust obliges to name users."""
+"""Reads a script's POST to /swarm.
+
+Unlike our form, a script does not say which kind of load it wants, and Locust makes it post a user count.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -45,7 +48,7 @@ def read_post(
 
 
 def _cut_short(filled: FilledForm, run_time: str) -> None:
-    """A run time over the config's stages, as with -t."""
+    """Cut the config's stages off at `run_time`, as -t does."""
     assert filled.settings and filled.config
     whole = sum(stage.duration for stage in filled.config.load.stages)
     with suppress(ValueError):

@@ -22,7 +22,7 @@ class StatusText(NamedTuple):
 
 
 def describe(status: Status, run: Run | None) -> StatusText:
-    """`run` is that of this start, once its load has begun."""
+    """`run` is None until this start has begun to send load."""
     state = status.state
     if state is State.ENDED and status.problem:
         return StatusText("failed" if run else "could not start", [])
@@ -68,7 +68,7 @@ def _done(status: Status, run: Run) -> float | None:
 
 
 def _silence(run: Run) -> str:
-    """A wait for a first token, or for a whole reply, is no silence while it is of the usual length."""
+    """A warning if the server has been silent for longer than a first token or a reply usually takes."""
     if run.silent_s < _SHORTEST_SILENCE:
         return ""
     recent = run.tally.recent(6 * html_live.WINDOW)

@@ -23,7 +23,7 @@ _POLL, _TRIES = 0.002, 500
 _BUSY = "A run is under way. Stop it before you start another."
 _FOR_LOCUST = ("user_classes", "shape_class", "profile")
 _CUSTOM = ("llm_config", "llm_api", "llm_model", "llm_input_tokens", "llm_output_tokens", "llm_rate")
-"""Listed among Locust's custom parameters, where a script or another front end looks for them."""
+"""Fields that are also listed as Locust's custom parameters, where scripts and other front ends look."""
 
 
 class FormView(TypedDict):
@@ -124,9 +124,9 @@ class Swarm:
         return {}
 
     def runner_state(self, of_figures: str | None = None) -> str:
-        """Locust's page asks for no more figures once it sees a state but `spawning` or `running`.
+        """The state to show to Locust's page, which stops polling unless it is `spawning` or `running`.
 
-        Locust caches its figures for some seconds, with the state that they were taken in.
+        `of_figures` is the state in Locust's stats, which it caches for some seconds.
         """
         assert self._environment.runner
         states = (self._environment.runner.state, of_figures or self._environment.runner.state)
@@ -140,7 +140,7 @@ class Swarm:
         return {name: option for name, option in options.items() if not name.startswith("llm_")}
 
     def post(self) -> Response:
-        """Stands before Locust's view, which would set any option and could not refuse."""
+        """Handle POST /swarm ahead of Locust's view, which would set any option and cannot refuse."""
         try:
             if self._starting or self._master.busy or request.form.get("llm_form") == "edit":
                 return self._edit(request.form)
@@ -156,7 +156,7 @@ class Swarm:
             return jsonify(success=False, message=message, host=self._environment.host)
 
     def _edit(self, posted: Mapping[str, str]) -> Response:
-        """A script changes the load by posting again. Whatever else it posts must be as it is."""
+        """A script changes the load by posting again. Any other field that it posts must be unchanged."""
         load = ("user_count", "spawn_rate", "llm_rate")
         others = {name: text for name, text in _ours(posted).items() if name not in load}
         differs = any(text not in ("", self._running[name]) for name, text in others.items())

@@ -62,7 +62,7 @@ def _progress(status: Status, run: Run, tokens: html_live.TokenRate) -> list[str
 
 
 class Terminal:
-    """Under `locust`, its own output stays and the summary follows. `from_our_command` shows ours alone."""
+    """Under plain `locust`, our summary follows Locust's output. Under `llm-users`, only ours is shown."""
 
     def __init__(self, environment: Environment, from_our_command: bool) -> None:
         assert environment.parsed_options
@@ -70,7 +70,7 @@ class Terminal:
         self._plain = from_our_command and options.headless and not options.print_stats
         self._held: tuple[dict[str, Any], Path, dict[str, Any] | None] | None = None
         self.errors: list[str] = []
-        """Those that were shown."""
+        """The errors that were shown."""
         self.status: Callable[[], Status] = Status
         environment.events.quit.add_listener(self._release)
         for name, logger in logging.root.manager.loggerDict.items():
@@ -109,7 +109,7 @@ class Terminal:
             _show(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1] if live else line + "\n")
 
     def summary(self, summary: dict[str, Any], path: Path, search: dict[str, Any] | None) -> None:
-        """Headless, it waits for Locust's own tables, so that it comes last."""
+        """Print the summary. In a headless run it is held until Locust has printed its own tables."""
         self._held = summary, path, search
         if not self._options.headless:
             self._release()

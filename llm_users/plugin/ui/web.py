@@ -71,7 +71,7 @@ def _text(message: str, status: int = 200) -> Response:
 
 
 def _from_another_site() -> bool:
-    """Locust lets any origin read its pages, so a token would be no secret. A page cannot set these."""
+    """Uses headers that a page cannot set. Any origin could read a CSRF token from Locust's pages."""
     if site := request.headers.get("Sec-Fetch-Site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("Origin")

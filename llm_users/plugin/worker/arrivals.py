@@ -34,9 +34,12 @@ class Arrival:
     job: Job
     due: float
     claimed: bool = False
-    """A request has taken its due time."""
+    """Whether a request has been assigned this arrival's due time."""
     late_by: float = math.inf
-    """Set once a flow has waited for the due time. Its first request may then follow other work."""
+    """How late a flow began after `due`; infinite outside a flow.
+
+    A flow may do other work before its first request, which is then counted as only this late.
+    """
 
 
 class Arrivals:
@@ -50,7 +53,7 @@ class Arrivals:
         self._stopping = False
         self._users: list[Any] = []
         self.pending: set[Arrival] = set()
-        """Those whose first request has yet to leave."""
+        """The arrivals whose first request has not been sent yet."""
         self.greenlets: set[Any] = set()
 
     @property
@@ -63,11 +66,11 @@ class Arrivals:
 
     @property
     def on_schedule(self) -> bool:
-        """Whether any has yet to leave that is due before the end of the load."""
+        """Whether any pending arrival is due before the end of the load."""
         return any(self._sender.schedule.phase_at(arrival.due) for arrival in self.pending)
 
     def largest_burst(self) -> int:
-        """The most that are due within the time that it may take to open a connection."""
+        """The most arrivals that are due within the time that it may take to open a connection."""
         dues = np.sort([arrival.due for arrival in self.pending])
         return int(
             (dues.searchsorted(dues + _CONNECT_SECONDS, "right") - np.arange(len(dues))).max(initial=0)
@@ -92,7 +95,7 @@ class Arrivals:
             self._guarded(user, user._set_up_for_arrivals)
 
     def serve(self) -> None:
-        """Until killed."""
+        """Start each arrival shortly before it is due, until killed."""
         heap, users, weights = self._heap, self._users, [user.weight or 1 for user in self._users]
         while True:
             horizon = self._sender.now() + AHEAD
@@ -102,7 +105,7 @@ class Arrivals:
                     self._added.wait(max(heap[0][0] - horizon, 0) if heap else None)
                     break
                 user = users[0] if len(users) == 1 else random.choices(users, weights)[0]
-                # A user's own code gets a new greenlet, with locals of its own.
+                # A user's own code gets a new greenlet, so that its greenlet-locals start empty.
                 start = self._sender.greenlets.start if user._runs_workload else gevent.spawn
                 self.greenlets.add(start(self._serve_one, user, heapq.heappop(heap)[2]))
             else:

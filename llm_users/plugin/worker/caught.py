@@ -41,7 +41,7 @@ class CaughtReply:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        # Locust leaves a request uncounted if its block raises. Here it fails, as a pass needs evidence.
+        # Locust leaves a request uncounted if its block raises. We count it as a failure.
         if (
             isinstance(error, Exception)
             and not isinstance(error, CONTROL_FLOW)
@@ -72,7 +72,7 @@ class CaughtReply:
         self._record, self._count, self._scrub, self._since = record, count, scrub, monotonic()
 
     def _never_entered(self) -> bool:
-        """Nobody has begun its block, as when its user was stopped."""
+        """Whether its `with` block has not begun after a second, as when its user was stopped."""
         return not self._entered and monotonic() - self._since > 1
 
     def _release(self) -> None:

@@ -1,4 +1,4 @@
-"""The sending side of a process: it prepares for each run that the master announces, and leaves in order."""
+"""The worker process: it prepares for each run that the master announces, and drains before it exits."""
 
 import logging
 import os
@@ -71,10 +71,10 @@ class Worker:
             self._runner.register_message(REFUSAL, self._refused, concurrent=True)
             environment.events.report_to_master.add_listener(self._add_to_stats)
             system.take_signals(self._on_signal)
-            locust_compat.send_stats(self._runner)  # They carry our version.
+            locust_compat.send_stats(self._runner)  # The report carries our version.
 
     def current_run(self) -> WorkerRun:
-        """A worker that joins late has users before it is ready, which wait here."""
+        """Blocks until there is a run: Locust gives users to a worker that joins late before it is ready."""
         while (run := self._run or self._ended) is None:
             self._ready.wait()
         return run

@@ -34,7 +34,7 @@ class Endpoint:
             self.clients[name] = Client(target, setup.servers[name], tokenizer.count, tokenizer.exact)
 
     def conversation(self, job: Job, queued: Iterable[Job]) -> Conversation:
-        """That of a user's job. Those of the next few are begun with it, as many in a row cost far less."""
+        """A job's conversation. The next few queued jobs are prepared too, as that is cheaper in a batch."""
         if id(job) not in self._prepared:
             jobs = [job, *islice(queued, _PREPARED_AHEAD)]
             self._prepared = {id(each): (each, self.writer.conversation(each)) for each in jobs}

@@ -26,7 +26,7 @@ class OpenFlow:
     """On the monotonic clock."""
     environment: Environment
     keep: Callable[[Flow], None] | None
-    """None once it has ended."""
+    """Stores the finished flow. None once it has ended."""
     conversation: str
     cut_short: bool = False
     has_calls: bool = False
@@ -41,11 +41,11 @@ class OpenFlow:
 
 
 _OPEN: dict[Any, list[OpenFlow]] = {}
-"""By the greenlet that opened them."""
+"""The open flows, by the greenlet that opened them."""
 _LISTENING: WeakSet[Environment] = WeakSet()
 
 FAILED_CALLS: Counter[str] = Counter()
-"""Plain Locust requests that failed inside a flow, by type and name. The flow answers for them."""
+"""Plain Locust requests that failed inside a flow, by type and name. They count as the flow's failure."""
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def timed(environment: Environment, flow: Flow, began: float, keep: Callable[[Fl
     if environment not in _LISTENING:
         _LISTENING.add(environment)
         environment.events.request.add_listener(_on_request)
-    gevent.config.track_greenlet_tree = True  # So that greenlets spawned inside a flow are known to be.
+    gevent.config.track_greenlet_tree = True  # To find the flow around a spawned greenlet.
     opened, greenlet = OpenFlow(flow, began, environment, keep, token_hex(8)), gevent.getcurrent()
     _OPEN.setdefault(greenlet, []).append(opened)
     try:
@@ -83,7 +83,7 @@ def around_caller() -> list[OpenFlow]:
 
 
 def end_with_load() -> None:
-    """The caller's next request came too late. A flow that had made no call yet was never begun."""
+    """End the caller's flows, as the load ended before its next request. One with no calls is dropped."""
     for opened in around_caller():
         opened.cut_short, opened.keep = True, opened.keep if opened.has_calls else None
         opened.end()

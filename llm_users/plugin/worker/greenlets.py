@@ -1,4 +1,4 @@
-"""Greenlets that are used again: starting one and ending it costs as much as parsing a short reply."""
+"""A pool of reusable greenlets. Starting and ending one costs as much as parsing a short reply."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -50,7 +50,7 @@ class Greenlets:
 
 
 def call_in_new_greenlet(work: Callable[..., T], *args: object) -> T:
-    """Like `Greenlets.call`, where it must be known which greenlet asked, as inside a flow."""
+    """Like `Greenlets.call`, but the new greenlet knows which one spawned it, as flows need."""
     result: T = gevent.spawn(work, *args).get()
     return result
 

@@ -13,7 +13,7 @@ from llm_users.workload import Job
 
 
 class JobQueue:
-    """`report_soon` has the worker report soon, from which the master sees that jobs are needed."""
+    """`report_soon` triggers an early report, from which the master sees that more jobs are needed."""
 
     def __init__(self, report_soon: Callable[[], None]) -> None:
         self._report_soon = report_soon

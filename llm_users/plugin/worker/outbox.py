@@ -1,4 +1,4 @@
-"""What becomes of a finished request: it is checked, told to Locust's listeners, and kept for the master."""
+"""Checks a finished request's reply, fires Locust's events, and queues its record for the master."""
 
 import sys
 from collections.abc import Callable
@@ -32,12 +32,12 @@ class OutgoingRequest(msgspec.Struct):
     context: UserData
     due: float | None
     in_setup: bool
-    """It is not part of the load, and counts as warm-up."""
+    """Sent from an open loop's `on_start`. It is not part of the load, and counts as warm-up."""
     wake_delay: float | None
     """For a user that sends back to back, the seconds after its last reply at which it was woken."""
     caught: CaughtReply | None
     can_defer: bool
-    """No other request waits for its record."""
+    """Its reply may be parsed later, in a batch, as no other request waits for its record."""
 
 
 @cache
@@ -47,7 +47,7 @@ def _thread() -> ThreadPool:
 
 
 class Outbox:
-    """`report_soon` has the worker report soon. `on_measured` is called before each measured record is counted."""
+    """`report_soon` triggers an early report. `on_measured` is called before counting a measured record."""
 
     def __init__(
         self, environment: Environment, report_soon: Callable[[], None], on_measured: Callable[[], None]
@@ -55,7 +55,7 @@ class Outbox:
         self._environment, self._report_soon, self._on_measured = environment, report_soon, on_measured
         self._batch = Batch()
         self.held: set[CaughtReply] = set()
-        """Replies that the user's code is judging."""
+        """Replies under `catch_response` whose `with` block has not ended."""
 
     def add(self, outgoing: OutgoingRequest, record: Record) -> None:
         endpoint = outgoing.endpoint
@@ -74,7 +74,7 @@ class Outbox:
             self._on_measured()
         batch = self._batch
         self.held.discard(outgoing.caught)
-        batch.records.append(record.without_reply())  # A copy, which the user's code cannot spoil.
+        batch.records.append(record.without_reply())  # A copy, which the user's code cannot change.
         batch.fingerprints.append(fingerprint(outgoing.request, record))
         batch.targets.append(outgoing.request.target)
         if text:
@@ -89,7 +89,7 @@ class Outbox:
         self._batch.flows.append(flow)
 
     def release_held(self, forgotten_only: bool) -> list[Any]:
-        """Each in a greenlet, as a listener may block."""
+        """Count the held replies, each in its own greenlet, as a listener may block."""
         return [
             gevent.spawn(each._release) for each in self.held if each._never_entered() or not forgotten_only
         ]

@@ -1,4 +1,4 @@
-"""When one user's requests leave: those of its own code, and those of the conversations that it holds."""
+"""Decides when one user's requests are sent, whether they come from its own code or from the workload."""
 
 import math
 import operator
@@ -25,7 +25,7 @@ _ARRIVAL: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 """Set in the greenlet of an open-loop arrival."""
 
 _ENCODE_EVERY, _ENCODE_AHEAD = 0.025, 0.01
-"""Timed requests go to the client many at a time, which costs less, and early enough to be encoded."""
+"""Timed requests are passed to the client in batches, which costs less, and early enough to be encoded."""
 _BACK_OFF = 0.1
 """A user's pause after it could not connect, without which users would spin on a dead server."""
 _PAUSE_WHILE_LOADING = 1.0
@@ -86,7 +86,7 @@ class Pacer:
         return record
 
     def begin_flow(self, name: str) -> tuple[Flow, float, Callable[[Flow], None]]:
-        """Wait until the user may send. Gives the flow, its start on the monotonic clock, and its keeper."""
+        """Wait until the user may send. Returns the flow, its monotonic start, and what will store it."""
         sender = self.sender
         if (arrival := self._own_arrival()) and arrival.late_by == math.inf:
             sender.pause(arrival.due - _TIMER_ROUNDING - sender.now())
@@ -116,7 +116,7 @@ class Pacer:
         return max(arrival.due, self.sender.now() - arrival.late_by)
 
     def play_next(self) -> None:
-        """Hold the conversation of the next job in the worker's queue."""
+        """Play the conversation of the next job in the worker's queue."""
         self._wait_for_turn()
         if (job := self._run.queue.take()) is None:
             raise StopUser
@@ -129,7 +129,7 @@ class Pacer:
     def _play(
         self, conversation: Conversation, arrival: Arrival | None, due: float | None, can_defer: bool = False
     ) -> None:
-        """Take its steps, until it ends or the load does. Its first request leaves at `due`."""
+        """Play a conversation until it ends or the load does. Its first request is sent at `due`."""
         sender, step = self.sender, next(conversation, None)
         run = sender.greenlets.call if self._closed_loop else operator.call
         while step is not None:
@@ -190,7 +190,7 @@ class Pacer:
         sender = self.sender
         if due is not None:
             self._sleep_until(due - due % _ENCODE_EVERY - _ENCODE_AHEAD)
-            if sender.near_cap:  # It counts as open from when the client has it, until it has been parsed.
+            if sender.near_cap:  # Keep it brief: it counts as open from hand-over until it is parsed.
                 can_defer = False
                 self._sleep_until(due - _ENCODE_AHEAD / 2)
         self._run.arrivals.pending.discard(arrival)
@@ -213,10 +213,10 @@ class Pacer:
 
     def _plan_next(self, record: Record, began: float) -> None:
         now = self.sender.now()
-        # Only after a success: no tester keeps up with a server that refuses everything at once.
+        # Our own delay is measured only after a success: no tester keeps up with instant refusals.
         if record.status == "ok":
             self._wake_delay = now - record.start - (record.e2e_ms or 0) / 1000
-            # A user that pauses for longer than a request takes is held back by that, not by us.
+            # A user that pauses for longer than its request took is not sending back to back.
             self._back_to_back_until = now + (now - began)
         elif record.retry_after_s or self.sender.schedule.server_loading:
             self._not_before = now + (record.retry_after_s or _PAUSE_WHILE_LOADING)

@@ -1,4 +1,4 @@
-"""One process's share of a run: it takes the master's orders, and reports five times a second."""
+"""One process's share of a run: it follows the master's messages, and reports five times a second."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ from llm_users.plugin.worker.user_tracker import UserTracker
 
 _REPORT_EVERY, _REPORT_GAP, _POLL = 0.2, 0.002, 0.02
 _FROZEN_AFTER = 1.0
-"""Seconds between two reports that only a frozen process takes."""
+"""A gap of this many seconds between two reports means that the process was frozen."""
 _CLEANUP_GRACE = 1.0
 """Seconds after the last request for listeners, `with` blocks and flows to end."""
 _LEAST_SPARE = 4
@@ -63,7 +63,7 @@ class WorkerRun:
         self._reported = self.sender.now()
 
     def serve_arrivals(self, classes: Sequence[Any], test_started: Event) -> None:
-        """Until killed."""
+        """Serve the open loop's arrivals, until killed."""
         test_started.wait()  # Locust clears its stats as the test starts.
         self.arrivals.set_up(classes if self.load.has_open_loop else ())
         self.mark_started()
@@ -97,7 +97,7 @@ class WorkerRun:
             self._send(Measuring(schedule.measured_from))
 
     def _keep_spare_connections(self) -> None:
-        """Open connections ahead for the timed jobs in hand, so that none of them waits for one."""
+        """Open connections ahead for the timed jobs that were dealt, so that none of them waits for one."""
         count = self.arrivals.largest_burst()
         for client in self._clients:
             client.keep_spare(count and count + _LEAST_SPARE)
@@ -196,7 +196,7 @@ class WorkerRun:
             return 0.0
         if now - before > _FROZEN_AFTER:
             return now - before
-        # An empty queue is no fault where a total is nearly reached, or for the length of a round trip.
+        # An empty queue is normal near the end of `load.requests`, and for a round trip to the master.
         starved = (
             0.0 if self.load.requests or self.queue.starved_for < _REPORT_EVERY else self.queue.starved_for
         )

@@ -1,4 +1,4 @@
-"""Lets a request out when the schedule and the lease allow it, and stamps its record."""
+"""Sends a request when the schedule and the lease allow it, and adds the run's fields to its record."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _CUTS_AT_A_TIME = 200
 
 
 class Sender:
-    """`report_soon` has the worker report soon. Times are on the master's clock, which is `epoch` ahead of ours."""
+    """`report_soon` triggers an early report. Times are on the master's clock, `epoch` ahead of ours."""
 
     def __init__(
         self, name: str, load: Load, epoch: float, outbox: Outbox, report_soon: Callable[[], None]
@@ -38,7 +38,7 @@ class Sender:
         self.leaving = self.closed = False
         self.in_flight, self._cap = 0, load.max_in_flight
         self.busy: set[Any] = set()
-        """The greenlets that have a request open, or are telling listeners of it."""
+        """The greenlets that have a request open, or are running its listeners."""
         self.greenlets = Greenlets()
         self._exchanging: set[Any] = set()
         self._changed, self._closing = Event(), Event()
@@ -92,14 +92,15 @@ class Sender:
         raise StopUser
 
     def pause(self, seconds: float | None) -> None:
-        """Pause a user, for good if `seconds` is None."""
+        """Pause a user, until the run ends if `seconds` is None."""
         if (seconds is None or seconds > 0) and self._closing.wait(seconds):
             raise StopUser
 
     def send(self, outgoing: OutgoingRequest, run: Callable[..., Record | Exception]) -> Record | None:
         """Send now or when it is due, and wait for the record. None if the load has ended by then.
 
-        `run` calls a function. In another greenlet, the request outlives a user that is stopped or times out.
+        `run(function, *args)` makes the call. If it uses another greenlet, the request goes on when its user
+        is stopped or times out.
         """
         if (admitted := self._admit(outgoing)) is None:
             return None
@@ -121,7 +122,7 @@ class Sender:
             if phase is None or start < self._drained_at or (self.leaving and outgoing.due is None):
                 return None
             warmup = outgoing.in_setup or start < self.schedule.measured_from
-            # Timed jobs go on without a lease, as few are in hand and none may be skipped.
+            # Timed jobs are sent even after the lease expires: a worker has few, and must skip none.
             leased = outgoing.due is not None or now <= self.lease.until
             if leased and (warmup or self.usage.take(self.lease, now)):
                 return phase, start, warmup
@@ -136,7 +137,7 @@ class Sender:
         self.busy.add(current := gevent.getcurrent())
         try:
             return self._stamp_and_store(outgoing, self._exchange(outgoing, current), *admitted)
-        except Exception as error:  # StopUser and its kin, from a listener, are meant for the user.
+        except Exception as error:  # A listener's StopUser or the like is raised again in the user.
             return error
         finally:
             self.busy.discard(current)

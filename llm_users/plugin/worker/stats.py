@@ -18,7 +18,7 @@ REQUEST_TYPE = "LLM"
 
 
 class RequestFailed(Exception):
-    """Locust groups failures by their text, so this holds the name alone. The record has the rest."""
+    """Locust groups failures by their text, so this holds only the error's name. The record has the rest."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -26,7 +26,7 @@ class RequestFailed(Exception):
 
 @lru_cache(maxsize=1024)
 def _row(name: str) -> str:
-    """Locust writes a name as it is to the terminal and to CSV, where a spreadsheet would run a formula."""
+    """A safe name for a stats row. Locust prints it and writes it to CSV, where it could be a formula."""
     text = one_line(name, 1000)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
@@ -90,7 +90,7 @@ def log_tokens(environment: Environment, records: Iterable[Record]) -> None:
 
 
 def log_flow(environment: Environment, flow: Flow) -> None:
-    """Its calls are in Aggregated and among the failures already, so it has only a row."""
+    """Log a flow in a row of its own. Its calls are in Aggregated and among the failures already."""
     if not flow.warmup:
         row: Any = environment.stats.get(_row(flow.name), "FLOW")
         row.log(flow.flow_ms if flow.status == "ok" else None, 0)

@@ -1,4 +1,4 @@
-"""Tokens as they arrive, for the live figures. It is read with each report, and costs a token nothing."""
+"""Tokens as they arrive, for the live figures. It is read with each report, at no cost per token."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ class TokenMeter:
     def read(self, ended: Sequence[Record]) -> tuple[float, float, float | None]:
         """The tokens since the last reading, when the latest came, and when the oldest open request began.
 
-        An event counts for as many tokens as those of the replies so far have held.
+        A stream's event counts as the mean number of tokens per event in the replies so far.
         """
         unstreamed = 0
         for record in ended:

@@ -1,4 +1,4 @@
-"""Which of a process's LLM users still send, so that a run ends when none can."""
+"""Tracks which of a process's LLM users can still send, so that a run ends when none can."""
 
 from time import monotonic
 from typing import Any
@@ -10,7 +10,7 @@ from llm_users.plugin.messages import Users
 from llm_users.text.safe import one_line
 
 _ERRORS_IN_A_ROW, _ERRORS_FOR = 10, 2.0
-"""A user only raises if it has done so this often, and for this many seconds, without sending a request."""
+"""A user counts as broken once it has raised this often, over this many seconds, with no request sent."""
 _PAUSE_AFTER_ERROR = 0.1
 _MOST_ERRORS = 1000
 
@@ -24,7 +24,7 @@ class UserTracker:
         """For each user that has raised since its last request: how often, since when, and what."""
         self._errors: set[str] = set()
         self.error_is_repeat = False
-        """The latest exception of a task was shown before, or ends the run with its own message."""
+        """Whether to hide the latest traceback: it was shown before, or it ends the run with a message."""
 
     def clear(self) -> None:
         for known in (self._alive, self._finished, self._stopped, self._failing, self._errors):
@@ -38,7 +38,7 @@ class UserTracker:
         self._failing.pop(user, None)
 
     def finished(self, user: Any) -> None:
-        """Its own workload has run out."""
+        """The user's own `workload` has run out."""
         self._finished.add(user)
         self._failing.pop(user, None)
 
@@ -50,7 +50,7 @@ class UserTracker:
         self._failing.pop(user, None)
 
     def raised(self, user_instance: Any, exception: Exception) -> None:
-        """Locust's `user_error` names the user or its TaskSet."""
+        """Note a task's exception. `user_instance` is the user or its TaskSet, as in `user_error`."""
         user = user_instance if user_instance in self._alive else getattr(user_instance, "user", None)
         self.error_is_repeat = False
         if user not in self._alive:
@@ -59,7 +59,7 @@ class UserTracker:
         count, since, _ = self._failing.get(user, (0, monotonic(), ""))
         self._failing[user] = count + 1, since, text
         if count >= _ERRORS_IN_A_ROW:
-            gevent.sleep(_PAUSE_AFTER_ERROR)  # Or it would take the whole core.
+            gevent.sleep(_PAUSE_AFTER_ERROR)  # A task that fails at once would spin on the CPU.
         self.error_is_repeat = text in self._errors or isinstance(exception, InputError)
         if len(self._errors) < _MOST_ERRORS:
             self._errors.add(text)
