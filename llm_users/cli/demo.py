@@ -1,13 +1,13 @@
 """`llm-users demo`"""
 
-import re
+import socket
 import subprocess
 import sys
 
 from llm_users.cli import command_parser
 from llm_users.errors import InputError
 
-_SERVER = ("--port", "0", "--grpc-port", "0", "--ttft-ms", "60", "--tpot-ms", "20", "--slots", "32")
+_SERVER = ("--grpc-port", "0", "--ttft-ms", "60", "--tpot-ms", "20", "--slots", "32")
 _PREFILL = ("--prefill-ms-per-token", "0.1")
 _TEST = {
     "tokenizer": "words",
@@ -28,16 +28,17 @@ def main(argv: list[str]) -> int:
     from llm_users.plugin.launch import launch
 
     print("Demo: 24 users for 10 s. The server is simulated, so its figures say nothing of any real one.")
-    command = [sys.executable, "-m", "llm_users", "simulate", *_SERVER, *_PREFILL]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    command = [sys.executable, "-m", "llm_users", "simulate", "--port", port, *_SERVER, *_PREFILL]
     # A session of its own, so that Ctrl-C leaves it running while the requests drain.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:
         try:
             assert server.stdout
-            url = re.search(r"http://\S+", server.stdout.readline())
-            if url is None:
+            if not server.stdout.readline():  # It prints a line once it listens.
                 raise InputError("the simulator did not start. Run `llm-users simulate` to see why.")
             sys.stdout.flush()
-            status = launch({"target.url": url[0], **_TEST}, out=args.out).status
+            status = launch({"target.url": f"http://127.0.0.1:{port}", **_TEST}, out=args.out).status
         finally:
             server.terminate()
     print("That server was simulated. For a real one: llm-users run --url http://localhost:8080")
