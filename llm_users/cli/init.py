@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_users.cli import command_parser
 from llm_users.clients import ServerInfo, check_server
+from llm_users.clients.apis.triton.checks import WrongBackendError
 from llm_users.clients.detect import TRITON_APIS, detect_apis
 from llm_users.config import Target, can_use, load_config, parse_setting
 from llm_users.config.yaml_text import write_yaml
@@ -114,7 +115,7 @@ def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
         except InputError as error:
             errors.append(error)
     # That Triton's model suits some other API is the least useful thing to say.
-    raise min(errors, key=lambda error: "the inputs of" in str(error))
+    raise min(errors, key=lambda error: isinstance(error, WrongBackendError))
 
 
 def _config_text(name: Path, target: Target, server: ServerInfo) -> str:

@@ -41,7 +41,7 @@ def detect_apis(target: Target, timeout: float = CHECK_TIMEOUT) -> tuple[str, ..
     if "extensions" in page(f"{root}/v2"):
         return TRITON_APIS
     if refusals:
-        raise InputError(key_refused(target, f"{address.url} answered 401", refusals[0]))
+        raise key_refused(target, f"{address.url} answered 401", refusals[0])
     raise InputError(
         f"{address.url} answers, but not as TGI (/info), an OpenAI-compatible server (/v1/models) or "
         "Triton (/v2) would. Check the URL, or name the API with --api."

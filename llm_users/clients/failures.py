@@ -48,10 +48,10 @@ _MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.IGNORECASE
 class Failure(Exception):
     """Ends one request. It becomes the record's `error` and `message`."""
 
-    def __init__(self, name: str, message: str) -> None:
-        super().__init__(message)
-        self.name = name
-        self.message = message
+    def __init__(self, name: str, cause: str, fix: str = "") -> None:
+        self.name, self.cause, self.fix = name, cause, fix
+        self.message = f"{cause} {fix}" if fix else cause
+        super().__init__(self.message)
 
 
 class ProtocolFailure(Failure):

@@ -17,10 +17,23 @@ from llm_users.clients.wire.http1 import Headers, HttpCall
 from llm_users.config import Target
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import WireObject
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError
 from llm_users.text.safe import one_line
 
-Progress = Callable[[str], None]
+
+class Waiting(str):
+    """The line that tells of a wait for a server. The web UI shows its two parts apart."""
+
+    time: str
+    reason: str
+
+    def __new__(cls, time: str, reason: str) -> "Waiting":
+        line = super().__new__(cls, f"Waiting for the server ({time}): {reason}")
+        line.time, line.reason = time, reason
+        return line
+
+
+Progress = Callable[[Waiting], None]
 
 CHECK_TIMEOUT = 10.0
 NO_ANSWER = (failures.TIMEOUT, failures.CONNECTION_RESET, failures.STREAM_CUT)
@@ -83,18 +96,15 @@ def wait_until_ready(target: Target, progress: Progress, not_ready: Callable[[],
             )
         if waited - told >= 5:
             told = waited
-            progress(f"Waiting for the server ({waited:.0f} s of {target.ready_timeout:g}): {reason}")
+            progress(Waiting(f"{waited:.0f} s of {target.ready_timeout:g}", reason))
         gevent.sleep(min(pause, target.ready_timeout - waited))
         pause = min(pause * 1.5, 2.0)
 
 
-def key_refused(target: Target, what: str, words: str) -> str:
-    if target.api_key_env:
-        fix = f"Check the key in ${target.api_key_env}."
-    else:
-        fix = "Put the key in an environment variable, and name that in target.api_key_env."
+def key_refused(target: Target, what: str, words: str) -> InputError:
+    fix = f"Check the key in ${target.api_key_env}." if target.api_key_env else Fix.NAME_KEY
     reason = one_line(scrubber(target)(words)).rstrip(".")
-    return f"{what}: {reason}. {fix}" if reason else f"{what}. {fix}"
+    return InputError(f"{what}: {reason}." if reason else f"{what}.", fix, key="target.api_key_env")
 
 
 class ServerInspector:
@@ -117,7 +127,7 @@ class ServerInspector:
         found = json_object(status, body)
         if status == 401:
             refusal = f"{self._address.origin}{path} answered 401, so the first requests may be refused too"
-            self.warnings.append(key_refused(self.target, refusal, error_words(body)))
+            self.warnings.append(str(key_refused(self.target, refusal, error_words(body))))
         elif not found.get(key):
             self.ready = self._get(health, waits=True)[0] == 200
         return found

@@ -5,7 +5,7 @@ from typing import cast
 from llm_users.clients import failures
 from llm_users.clients.api import Adapter, ServerInfo
 from llm_users.clients.failures import Failure
-from llm_users.clients.inspection import NO_ANSWER, Progress, ServerInspector, get
+from llm_users.clients.inspection import NO_ANSWER, Progress, ServerInspector, Waiting, get
 from llm_users.clients.net.address import parse_address, target_address
 from llm_users.clients.net.proxy import find_proxy
 from llm_users.clients.scrubbing import scrubber
@@ -24,14 +24,19 @@ def check_server(target: Target, progress: Progress = lambda _: None) -> ServerI
     def clean(text: str) -> str:
         return one_line(scrub(text), 1000)
 
+    def tell(wait: Waiting) -> None:
+        progress(Waiting(wait.time, clean(wait.reason)))
+
     try:
-        found = {each.url: _check(each, lambda text: progress(clean(text))) for each in target.replicas}
+        found = {each.url: _check(each, tell) for each in target.replicas}
     except Failure as failure:
-        advice = " Check target.url, and that the server is running."
-        plain = failure.name in (failures.CONNECT_FAILED, failures.BAD_REPLY, *NO_ANSWER)
-        raise InputError(clean(failure.message.rstrip(".") + "." + advice * plain)) from None
+        cause = clean(failure.cause.rstrip(".") + ".")
+        if failure.name in (failures.CONNECT_FAILED, failures.BAD_REPLY, *NO_ANSWER):
+            fix = "Check target.url, and that the server is running."
+            raise InputError(cause, fix, key="target.url") from None
+        raise InputError(cause, failure.fix) from None
     except InputError as error:
-        raise type(error)(clean(str(error))) from None
+        raise error.reworded(clean) from None
     server = _merge(found)
     if target.metrics_url is not None:
         server.metrics_urls = {target.url: target.metrics_url} if target.metrics_url else {}

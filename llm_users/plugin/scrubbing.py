@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import reduce
 
-from llm_users.clients.survey import scrubber
+from llm_users.clients.scrubbing import scrubber
 from llm_users.config import Config
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llm_users.config import Config, Scenario, Workload
 from llm_users.datatypes.messages import media_parts
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
 from llm_users.workload.job import Job, Turn, Uncounted, requests_of
 from llm_users.workload.lengths import longest_without_tail, sampler
@@ -97,7 +97,8 @@ class Recorded:
         if len(jobs) > MOST_AT_ONCE:
             raise InputError(
                 f"{self._name} has over {MOST_AT_ONCE:,} conversations, too many to play side by side. "
-                "Set `load.users` or `load.rate`."
+                "Set `load.users` or `load.rate`.",
+                key="load.users",
             )
         for place, job in enumerate(jobs):
             job.at = seconds * place / len(jobs)
@@ -191,8 +192,10 @@ def _check_pacing(config: Config, file: DataFile) -> list[str]:
     workload, found = config.workload, []
     if workload.speed != 1 and not (config.plays_trace or file.has_pauses):
         raise InputError(
-            "workload.speed has no effect, as `load` sets the pace and the trace gives lengths only; "
-            "remove it, or remove users, rate and stages"
+            "workload.speed has no effect, as `load` sets the pace and the trace gives lengths only;",
+            Fix.REMOVE_OR,
+            "remove users, rate and stages",
+            key="workload.speed",
         )
     if workload.window and not file.has_times:
         raise InputError(f"workload.window cannot be used, as {file.path.name} has no start times; remove it")

@@ -12,7 +12,7 @@ from llm_users.clients import failures
 from llm_users.clients.failures import Failure
 from llm_users.clients.net.address import Address
 from llm_users.config import Target
-from llm_users.errors import InputError
+from llm_users.errors import Fix, InputError
 
 if TYPE_CHECKING:
     import ssl
@@ -44,8 +44,8 @@ class Tls:
         if isinstance(error, self._errors.SSLCertVerificationError):
             raise Failure(
                 failures.TLS_ERROR,
-                f"The certificate of {self._origin} was refused: {error.verify_message}. Name its CA in "
-                "target.ca_file, or set target.verify_tls: false.",
+                f"The certificate of {self._origin} was refused: {error.verify_message}.",
+                Fix.TRUST_CA,
             )
         if error is not None:
             raise _tls_failure(error.reason)

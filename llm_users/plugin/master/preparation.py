@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llm_users.clients import ServerInfo, check_server
+from llm_users.clients.inspection import Waiting
 from llm_users.config import Config, Target
 from llm_users.config.secrets import credentials
 from llm_users.errors import InputError
@@ -70,9 +71,9 @@ class _ServerChecks:
                 self._notes.add(note)
                 logger.info("%s%s", prefix, note)
 
-    def _waiting(self, reason: str) -> None:
-        self._life.enter(State.WAITING_FOR_SERVER, reason)
-        logger.info("%s", reason)
+    def _waiting(self, wait: Waiting) -> None:
+        self._life.enter(State.WAITING_FOR_SERVER, wait.reason, wait.time)
+        logger.info("%s", wait)
 
 
 def prepare(configs: dict[str, Config], uses_workload: bool, life: Lifecycle) -> Prepared:

@@ -33,7 +33,10 @@ def read_trace(
     path: str | Path, window: TraceWindow | None = None, block_size: int | None = None, api: Api | None = None
 ) -> DataFile:
     if api and api.takes == "audio":
-        raise InputError(f"{api.name} takes audio, which a trace does not have; use workload.audio or `file`")
+        raise InputError(
+            f"{api.name} takes audio, which a trace does not have; use workload.audio or `file`",
+            key="workload.audio",
+        )
     if Path(path).is_dir():
         return _Folder(path, lambda file: _conversations(file, block_size, api))
     return _checked(_conversations(path, block_size, api)) or TraceFile(path, window, block_size)

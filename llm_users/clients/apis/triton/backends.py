@@ -50,7 +50,7 @@ class Backend(NamedTuple):
 
     def model_of(self, server: ServerInfo, name: str | None = None) -> Model:
         if (name := server.model or name) is None:
-            raise InputError("Triton needs the model's name. Set target.model.")
+            raise InputError("Triton needs the model's name. Set target.model.", key="target.model")
         return self.model(name, msgspec.convert(server.details.get("config"), ModelConfig | None))
 
 

@@ -117,7 +117,7 @@ class _ModelFinder:
             reason = self._look()
         except Failure as failure:
             if failure.name in _NO_KEY:
-                raise InputError(key_refused(self._target, f"{self._url} refused", failure.message)) from None
+                raise key_refused(self._target, f"{self._url} refused", failure.message) from None
             if failure.name not in _WAKING and not self._waited:
                 raise
             reason = failure.message
@@ -202,13 +202,16 @@ class _ModelFinder:
         if len(suited) == 1:
             return suited[0]
         if suited:
-            raise InputError(f"{self._url} serves {', '.join(suited)}. Choose one in target.model.")
+            raise InputError(
+                f"{self._url} serves {', '.join(suited)}. Choose one in target.model.", key="target.model"
+            )
         if names:
             raise WrongBackendError(
                 f"No model on {self._url} has the inputs of {self._target.api}. It serves: "
-                f"{', '.join(names[:20])}. Check target.api, or set target.model."
+                f"{', '.join(names[:20])}. Check target.api, or set target.model.",
+                key="target.api",
             )
-        raise InputError(f"{self._url} does not list its models. Set target.model.")
+        raise InputError(f"{self._url} does not list its models. Set target.model.", key="target.model")
 
     def _suits(self, name: str) -> bool:
         try:
@@ -230,7 +233,11 @@ def _check_fit(backend: Backend, to: Destination, model: Model) -> list[str]:
     if not backend.serves(model):
         right = next((other.api for other in (NEMO, VLLM, TRTLLM) if other.serves(model)), None)
         fix = f"Set target.api to {right}." if right else f"Its inputs are: {', '.join(model.inputs)}."
-        raise WrongBackendError(f"The model {model.name} does not have the inputs of {backend.api}. {fix}")
+        raise WrongBackendError(
+            f"The model {model.name} does not have the inputs of {backend.api}.",
+            fix,
+            key="target.api" if right else "",
+        )
     if to.target.streams and not model.decoupled:
         raise InputError(
             f"The model {model.name} is not deployed as decoupled, so it cannot stream. "
@@ -239,7 +246,7 @@ def _check_fit(backend: Backend, to: Destination, model: Model) -> list[str]:
     try:
         sent = {tensor.name for tensor in inference(backend, model, to, Request("x", 1), Reply()).inputs}
     except Failure as failure:
-        raise InputError(f"target.params: {failure.message}") from None
+        raise InputError(failure.message, place="target.params:") from None
     missing = ", ".join(name for name, entry in model.inputs.items() if not (entry.optional or name in sent))
     return [f"The config of {model.name} requires {missing}. Set that in target.params."] if missing else []
 

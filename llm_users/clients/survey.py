@@ -1,3 +1,0 @@
-from llm_users.clients.scrubbing import scrubber
-
-__all__ = ["scrubber"]
