@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from llm_users.cli import command_parser
 from llm_users.errors import Exit, InputError
-from llm_users.simulator import FAULTS, Options, Server
 from llm_users.simulator.net.connection import KERNEL_CLOCK
+from llm_users.simulator.options import FAULTS, Options
+from llm_users.simulator.server import Server
 
 
 def _number(kind: type[int] | type[float], low: int, high: float = math.inf) -> Callable[[str], float]:
