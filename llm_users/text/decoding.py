@@ -6,18 +6,14 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from llm_users.errors import InputError
 from llm_users.limits import MIB, PROMPT_BYTES
 
 _CHUNK = 1 << 16
-_BLOCK_BYTES = 1 << 12
-_SAMPLE_BYTES = 1 << 16
-_SEARCHED_BYTES = 16 * MIB
-"""How far a file is searched for a byte that is not ASCII, to guess its encoding by."""
+_SAMPLE_BYTES = 200_000
+"""How much of a file its encoding is guessed from, with the rest of that line."""
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp874"),
@@ -25,8 +21,6 @@ _ENCODINGS = (
     *("iso8859-2", "koi8-r", "cp866", "euc-jp"),
 )
 """The candidates: Unicode, the code pages of Windows, and a few others that are still in use."""
-_MIDDLE_OF_ASCII = re.compile(rb"(?<=[ -~\r\n]{8})(?:[ -~\r\n]{2})+(?=[ -~\r\n]{8})")
-"""The middle of a long run of ASCII. It is an even number of bytes, so UTF-16 stays aligned without it."""
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file; export it as JSONL or CSV",
@@ -63,7 +57,7 @@ class TextFile:
         return self.kind in ("json", "jsonl", "ndjson")
 
     def error(self, line: int, cause: object) -> InputError:
-        return InputError(f"{self.path}, line {line}: {cause}")
+        return InputError(str(cause), place=f"{self.path}, line {line}:")
 
     def read(self, limit: int, advice: str) -> str:
         """The whole text, of at most `limit` characters. `advice` ends the message for a longer one."""
@@ -80,7 +74,9 @@ class TextFile:
             while chunk:
                 if (nul := chunk.find("\0")) >= 0:
                     line += chunk.count("\n", 0, nul)
-                    raise InputError(f"{self.path}, line {line} holds a NUL byte; save it as UTF-8 text")
+                    raise InputError(
+                        "holds a NUL byte; save it as UTF-8 text", place=f"{self.path}, line {line}"
+                    )
                 yield chunk
                 line, chunk = line + chunk.count("\n"), stream.read(_CHUNK)
 
@@ -89,11 +85,14 @@ class TextFile:
         with self._open() as stream:
             for number, line in enumerate(iter(lambda: stream.readline(PROMPT_BYTES + 1), ""), 1):
                 if "\0" in line:
-                    raise InputError(f"{self.path}, line {number} holds a NUL byte; save it as UTF-8 text")
+                    raise InputError(
+                        "holds a NUL byte; save it as UTF-8 text", place=f"{self.path}, line {number}"
+                    )
                 if len(line) > PROMPT_BYTES:
                     raise InputError(
-                        f"{self.path}, line {number} is longer than {PROMPT_BYTES // MIB} MiB, the limit; "
-                        "put each record on a line of its own"
+                        f"is longer than {PROMPT_BYTES // MIB} MiB, the limit; "
+                        "put each record on a line of its own",
+                        place=f"{self.path}, line {number}",
                     )
                 # Files joined with `cat` have a byte-order mark at each seam, and DOS ends one with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\n\x1a")
@@ -122,26 +121,15 @@ class TextFile:
             raise InputError(f"{self.path} cannot be read ({cause}); check the path and its rights") from None
 
     def _guess_encoding(self, stream: io.BufferedIOBase) -> str:
-        head = stream.read(_BLOCK_BYTES)
+        sample = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
         for start, kind in _NOT_TEXT.items():
-            if re.match(start, head):
+            if re.match(start, sample):
                 raise InputError(f"{self.path} is {kind}")
-        stream.seek(0)
-        if not (sample := _sample(stream)):
+        if sample.isascii() and b"\0" not in sample:
             return "utf-8"
-        import chardet  # It takes 30 ms to import, and most files are plain ASCII.
+        import chardet  # It takes 35 MB and 0.1 s, which a run with only ASCII files is spared.
 
-        guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
-        # It names no encoding for text that starts like a binary format, such as "ID3 tags are".
+        guess = chardet.detect(
+            sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False
+        )
         return guess["encoding"] or "utf-8"
-
-
-def _sample(stream: io.BufferedIOBase) -> bytes:
-    """The first text that is not plain ASCII, if there is any.
-
-    ASCII says nothing of the encoding, and chardet guesses wrongly if most of its sample is ASCII.
-    """
-    for block in islice(iter(partial(stream.read, _BLOCK_BYTES), b""), _SEARCHED_BYTES // _BLOCK_BYTES):
-        if not block.isascii() or b"\0" in block:
-            return _MIDDLE_OF_ASCII.sub(b"", block + stream.read(_SAMPLE_BYTES))
-    return b""

@@ -115,10 +115,10 @@ def test_files_that_are_not_configs(tmp_path):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_encodings(tmp_path, caplog, encoding, pack):
     path = tmp_path / "c.yaml"
-    path.write_bytes(
-        pack("target:\r\n  url: localhost\r\nworkload:\r\n  system: Sé “brève”\r\n".encode(encoding))
-    )
-    assert load_config(path).workload.system == "Sé “brève”"
+    system = "Sois très brève, je te prie, et réponds en français."
+    text = f"target:\r\n  url: localhost\r\nworkload:\r\n  system: {system}\r\n"
+    path.write_bytes(pack(text.encode(encoding)))
+    assert load_config(path).workload.system == system
     assert ("code page 1252" in caplog.text) == (encoding == "cp1252")
 
 
