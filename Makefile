@@ -12,7 +12,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 # Compiling what a run imports takes a fraction of the time that pip needs for everything.
 COMPILE := $(BIN)/python -m compileall -q llm_users && \
-	$(BIN)/python -c 'import llm_users.plugin.launch, llm_users.reports.html, rich.table, tokenizers'
+	$(BIN)/python -c 'import llm_users.plugin.launch, llm_users.reports.html.pages, rich.table, tokenizers'
 # The tests that a new release of Locust or gevent is most likely to break.
 LOCUST_TESTS := tests/real/test_endings.py tests/real/test_browser.py \
 	tests/plugin/test_form.py tests/plugin/test_dashboard.py tests/cli/test_run.py

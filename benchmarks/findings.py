@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from llm_users.datatypes.record import Record
 from llm_users.metrics.findings import find
-from tests.support.records import config_with
+from tests.support.records import run_of
 from tests.support.served import Served
 
 BATCH = 1000
@@ -33,6 +33,8 @@ def main():
     encoder, decoder = msgspec.json.Encoder(), msgspec.json.Decoder(Record)
     lines = [encoder.encode_lines(records[at : at + BATCH]) for at in range(0, len(records) - BATCH, BATCH)]
 
+    empty = run_of([])
+    summary = empty.summary()
     for count in counts:
 
         def read(count=count):
@@ -45,10 +47,10 @@ def main():
                 yield batch
 
         before = time.process_time()
-        found = find(read, {}, config_with())
+        found = find(read, summary, empty.config)
         seconds = time.process_time() - before
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        kinds = ", ".join(finding["kind"] for finding in found.findings)
+        kinds = ", ".join(finding.heading.lower() for finding in found.findings)
         print(
             f"{count:,} records of 150 tokens: {seconds:.1f} s of CPU, peak {peak_mb:.0f} MB; found {kinds}"
         )

@@ -25,7 +25,7 @@ from llm_users.plugin import messages
 from llm_users.plugin.link import Link
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.worker.stats import log_tokens, publish
-from llm_users.reports.records import encode_records
+from llm_users.reports.folder import encode_records
 
 REPORT_EVERY = 0.2
 DIFFERENT_REPLIES = 256

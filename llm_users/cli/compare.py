@@ -50,11 +50,14 @@ def main(argv: list[str]) -> int:
     elif args.folders or not args.base or not args.new:
         raise InputError("compare takes two results folders, BASE_DIR NEW_DIR, or --base DIR... --new DIR...")
 
-    from llm_users.metrics.compare import compare
-    from llm_users.reports import console, exports, files, html, junit, stored
+    from llm_users.metrics.answers.compare import compare
+    from llm_users.reports import console
+    from llm_users.reports.exports import junit, markdown
+    from llm_users.reports.folder import files, load
+    from llm_users.reports.html import pages
 
-    sides = [stored.run_folders(names) for names in (args.base, args.new)]
-    base, new = ([stored.load_result(name) for name in names] for names in sides)
+    sides = [load.run_folders(names) for names in (args.base, args.new)]
+    base, new = ([load.load_result(name) for name in names] for names in sides)
     tolerances = dict(args.tolerance)
     comparison = compare(
         base,
@@ -65,13 +68,13 @@ def main(argv: list[str]) -> int:
         allow_untrusted=args.allow_untrusted,
     )
     exported = files.export(
-        (args.markdown, lambda: exports.comparison_markdown(comparison)),
+        (args.markdown, lambda: markdown.comparison_markdown(comparison)),
         (args.junit, lambda: junit.comparison_junit(comparison)),
-        (args.html, lambda: html.render_comparison(comparison, base, new)),
+        (args.html, lambda: pages.render_comparison(comparison, base, new)),
         (args.json, lambda: files.json_text(comparison)),
     )
     if exported:
-        console.print_warnings(comparison["warnings"])
+        console.print_warnings(comparison.warnings)
     else:
         console.print_comparison(comparison)
-    return int(comparison["exit_status"])
+    return comparison.exit_status

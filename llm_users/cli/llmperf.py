@@ -224,7 +224,7 @@ def _base_url(variable: str) -> str | None:
 
 
 def _stem(args: argparse.Namespace) -> str:
-    from llm_users.reports.llmperf import file_stem
+    from llm_users.reports.exports.llmperf import file_stem
 
     return file_stem(args.model, args.mean_input_tokens, args.mean_output_tokens)
 
@@ -243,8 +243,8 @@ def _own_folder(args: argparse.Namespace) -> Path:
 
 
 def _report(args: argparse.Namespace, folder: Path, status: int) -> None:
-    from llm_users.reports import llmperf
-    from llm_users.reports.records import read_records
+    from llm_users.reports.exports import llmperf
+    from llm_users.reports.folder import read_records
 
     records = [record for batch in read_records(folder) for record in batch]
     if not records:

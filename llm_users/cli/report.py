@@ -19,9 +19,9 @@ def main(argv: list[str]) -> int:
     if len(args.folders) > _MOST_SETUPS:
         raise InputError(f"one page holds at most {_MOST_SETUPS} set-ups. Name fewer folders.")
 
-    from llm_users.reports import stored
+    from llm_users.reports.folder import load
 
-    setups = [stored.run_folders([name]) for name in args.folders]
+    setups = [load.run_folders([name]) for name in args.folders]
     if len(setups) == len(setups[0]) == 1:
         _one_run(setups[0][0], args)
     else:
@@ -30,16 +30,20 @@ def main(argv: list[str]) -> int:
 
 
 def _one_run(name: str, args: argparse.Namespace) -> None:
-    from llm_users.reports import console, exports, files, folder, headline, stored
+    from llm_users.reports import build, console
+    from llm_users.reports.exports import csv, markdown
+    from llm_users.reports.folder import files, load
+    from llm_users.reports.folder.write import ResultsFolder
+    from llm_users.reports.text import headline
 
-    path = stored.results_folder(name)
-    search, tally = stored.read_search(path), stored.load(path)
-    results, summary = folder.ResultsFolder(path), tally.summary()
-    page = results.write_reports(tally, summary, search)
+    path = load.results_folder(name)
+    search, tally = load.read_search(path), load.load(path)
+    results, summary = ResultsFolder(path), tally.summary()
+    page = build.write_reports(results, tally, summary, search)
     exported = files.export(
         (args.html, lambda: page),
-        (args.csv, lambda: exports.summary_csv(summary)),
-        (args.markdown, lambda: exports.summary_markdown(summary, search)),
+        (args.csv, lambda: csv.summary_csv(summary)),
+        (args.markdown, lambda: markdown.summary_markdown(summary, search)),
     )
     if exported:
         console.print_warnings(headline.warnings(summary, search))
@@ -50,19 +54,22 @@ def _one_run(name: str, args: argparse.Namespace) -> None:
 
 
 def _side_by_side(folders: list[list[str]], args: argparse.Namespace) -> None:
-    from llm_users.metrics.setups import side_by_side
-    from llm_users.reports import console, exports, files, html, stored
+    from llm_users.metrics.answers.setups import side_by_side
+    from llm_users.reports import console
+    from llm_users.reports.exports import csv, markdown
+    from llm_users.reports.folder import files, load
+    from llm_users.reports.html import pages
 
-    setups = [[stored.load_result(name) for name in repeats] for repeats in folders]
+    setups = [[load.load_result(name) for name in repeats] for repeats in folders]
     sides = side_by_side(setups, args.folders)
     exported = files.export(
-        (args.html, lambda: html.render_setups(sides, setups)),
-        (args.csv, lambda: exports.setups_csv(sides)),
-        (args.markdown, lambda: exports.setups_markdown(sides, setups)),
+        (args.html, lambda: pages.render_setups(sides, setups)),
+        (args.csv, lambda: csv.setups_csv(sides)),
+        (args.markdown, lambda: markdown.setups_markdown(sides, setups)),
     )
     if len(setups) > 1 and not exported:
         console.print_setups(sides, args.html)
         return
-    console.print_warnings(sides["warnings"])
+    console.print_warnings(sides.warnings)
     if not exported:
         console.print_spread([result.summary for result in setups[0]])

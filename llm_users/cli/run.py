@@ -51,8 +51,8 @@ def _remove_old_junit(path: Path) -> None:
 
 
 def _repeat(args: argparse.Namespace) -> tuple[int, list[Path]]:
-    from llm_users.metrics.repeats import worst_status
-    from llm_users.reports.folder import claim_folder
+    from llm_users.metrics.answers.repeats import worst_status
+    from llm_users.reports.folder.write import claim_folder
 
     parent = claim_folder(args.out)
     folders: list[Path] = []
@@ -84,9 +84,10 @@ def _repeat(args: argparse.Namespace) -> tuple[int, list[Path]]:
 
 
 def _report(folders: list[Path], junit: str | None) -> None:
-    from llm_users.reports import console, files
-    from llm_users.reports.junit import runs_junit
-    from llm_users.reports.stored import read_summary
+    from llm_users.reports import console
+    from llm_users.reports.exports.junit import runs_junit
+    from llm_users.reports.folder import files
+    from llm_users.reports.folder.load import read_summary
 
     runs = [(str(each), read_summary(each)) for each in folders]
     if len(runs) > 1:

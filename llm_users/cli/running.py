@@ -15,8 +15,8 @@ from llm_users.cli._child import child_run
 from llm_users.cli._load_flags import load_parser, parse
 from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.errors import Exit, InputError
-from llm_users.reports.records import read_records
-from llm_users.reports.stored import read_summary
+from llm_users.reports.folder import read_records
+from llm_users.reports.folder.load import read_summary
 
 _NOT_STORED = ("text", "reasoning", "tool_calls", "body", "gaps")
 
@@ -26,7 +26,8 @@ class Result:
     exit_status: int
     """As `llm-users run` would end: 0, 1 where the server fell short, or 3 where the run is untrusted."""
     folder: Path
-    summary: dict[str, Any] = field(repr=False)
+    summary: WireObject = field(repr=False)
+    """The content of summary.json."""
 
     def records(self) -> list[WireObject]:
         """One dict for each request, as `pandas.DataFrame` takes them. `gaps_ms` holds its token gaps."""
@@ -78,7 +79,7 @@ def run(
         raise InputError(error or "".join(last_lines).strip())
     if folder is None:
         raise RuntimeError(f"The run ended with status {status} and no results.\n{''.join(last_lines)}")
-    return Result(status, folder, read_summary(folder))
+    return Result(status, folder, msgspec.to_builtins(read_summary(folder)))
 
 
 def _plain(config: UserData) -> UserData:

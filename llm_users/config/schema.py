@@ -6,11 +6,12 @@ from pydantic import Field, model_validator
 
 from llm_users.config.literals import Literals, restore
 from llm_users.config.load import Load
-from llm_users.config.slo import FIGURES, SLO, Search
+from llm_users.config.slo import SLO, Search
 from llm_users.config.target import Target
 from llm_users.config.usable import API_KEYS, ESSENTIAL_KEYS, can_use, why_unmeasurable
 from llm_users.config.values import Conflict, Name, NonNegative, Problem, Section, Switch, Whole
 from llm_users.config.workload import Scenario, Workload
+from llm_users.datatypes.figures import BOUNDED
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Fix
 from llm_users.limits import TARGETS
@@ -99,9 +100,9 @@ class Config(Section):
             if key in ESSENTIAL_KEYS:
                 raise _not_taken(self._first_api, "workload", key)
         targets = [self.target, *self.targets.values()]
-        for figure in FIGURES:
+        for figure in BOUNDED:
             reasons = [why_unmeasurable(target, figure) for target in targets]
-            if getattr(self.slo, figure) and all(reasons):
+            if self.slo.bound(figure) and all(reasons):
                 raise Problem(f"cannot be measured, as {reasons[0]}; bound e2e_ms instead", "slo", figure)
         if workload.chat_template and all(target.description.chat for target in targets):
             raise Problem(
@@ -120,10 +121,10 @@ class Config(Section):
         for key in API_KEYS:
             if getattr(scenario, key) is not None and not can_use(target, key):
                 raise _not_taken(target.api, *here, key)
-        for figure in FIGURES if scenario.slo else ():
-            if getattr(scenario.slo, figure) and (why := why_unmeasurable(target, figure)):
+        for figure in BOUNDED:
+            if scenario.slo and scenario.slo.bound(figure) and (why := why_unmeasurable(target, figure)):
                 raise Problem(f"cannot be measured, as {why}; bound e2e_ms instead", *here, "slo", figure)
-        if scenario.slo and scenario.slo.flow_ms not in (None, self.slo.flow_ms):
+        if scenario.slo and scenario.slo.bound("flow_ms") not in (None, self.slo.bound("flow_ms")):
             raise Problem(
                 "bounds flows, not a scenario's requests; move it to `slo`", *here, "slo", "flow_ms"
             )
@@ -135,7 +136,7 @@ class Config(Section):
         for scenario in self.workload.scenarios:
             target = self.target_of(scenario)
             unusable = {
-                name: None for name in FIGURES if getattr(self.slo, name) and why_unmeasurable(target, name)
+                name: None for name in BOUNDED if self.slo.bound(name) and why_unmeasurable(target, name)
             }
             if scenario.slo or unusable:
                 own = scenario.slo.model_dump(exclude_unset=True, exclude_none=True) if scenario.slo else {}

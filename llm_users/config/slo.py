@@ -1,15 +1,13 @@
 """The `slo` and `search` sections: what counts as good, and where to look for the limit."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, create_model, model_validator
 
 from llm_users.config.lengths import check_order
 from llm_users.config.values import WORD, Milliseconds, Period, Positive, Problem, Section, Share
-
-FIGURES = ("ttft_ms", "tpot_ms", "e2e_ms", "first_answer_ms", "itl_ms", "flow_ms")
-STREAMED_FIGURES = ("ttft_ms", "tpot_ms", "first_answer_ms", "itl_ms")
+from llm_users.datatypes.figures import BOUNDED, FIGURES
 
 
 def _name_percentiles(bounds: dict[Any, Any]) -> dict[str, Any]:
@@ -33,32 +31,46 @@ Bound = Annotated[
 ]
 
 
-class SLO(Section):
+if TYPE_CHECKING:
+    _Bounds = Section
+else:
+    _Bounds = create_model(
+        "Bounds",
+        __base__=Section,
+        **{name: (Bound | None, Field(None, description=f"{FIGURES[name].about}.")) for name in BOUNDED},
+    )
+
+
+class PercentileBound(NamedTuple):
+    figure: str
+    percent: float
+    limit: float
+
+
+class SLO(_Bounds):
     """A miss gives exit status 1. A bound is one time for each request, or times by percentile."""
 
-    ttft_ms: Bound | None = Field(default=None, description="The time to the first token.")
-    tpot_ms: Bound | None = Field(default=None, description="The mean time for each later token.")
-    e2e_ms: Bound | None = Field(default=None, description="The time to the end of the reply.")
-    first_answer_ms: Bound | None = Field(default=None, description="The time to the end of any reasoning.")
-    itl_ms: Bound | None = Field(default=None, description="A gap between tokens.")
-    flow_ms: Bound | None = Field(default=None, description="The time of a whole flow.")
     attainment: Share = Field(
         default=0.99, description="The share of requests that must be within every bound."
     )
     max_error_rate: Share = Field(default=0.0, description="The share of requests that may fail.")
 
+    def bound(self, figure: str) -> float | dict[str, float] | None:
+        bound: float | dict[str, float] | None = getattr(self, figure)
+        return bound
+
     @property
     def limits(self) -> dict[str, float]:
         """The bounds that hold for each request, by figure."""
-        return {name: bound for name in FIGURES if isinstance(bound := getattr(self, name), float)}
+        return {name: bound for name in BOUNDED if isinstance(bound := self.bound(name), float)}
 
     @property
-    def percentiles(self) -> list[tuple[str, float, float]]:
-        """The figure, the percent and the bound of each that holds for a percentile."""
+    def percentiles(self) -> list[PercentileBound]:
+        """The bounds that hold for a percentile."""
         return [
-            (name, float(key[1:]), bound)
-            for name in FIGURES
-            if isinstance(bounds := getattr(self, name), dict)
+            PercentileBound(name, float(key[1:]), bound)
+            for name in BOUNDED
+            if isinstance(bounds := self.bound(name), dict)
             for key, bound in bounds.items()
         ]
 

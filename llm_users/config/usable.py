@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from llm_users.config.slo import STREAMED_FIGURES
 from llm_users.config.target import Target
 from llm_users.datatypes.api import Api, find_api
+from llm_users.datatypes.figures import FIGURES
 
 _NEEDS: dict[str, Callable[[Api], bool]] = {
     "tools": lambda api: api.tools,
@@ -28,6 +28,6 @@ def can_use(target: Target, key: str) -> bool:
 
 
 def why_unmeasurable(target: Target, figure: str) -> str | None:
-    if figure not in STREAMED_FIGURES or target.streams:
+    if figure not in FIGURES or not FIGURES[figure].needs_stream or target.streams:
         return None
     return "target.stream is false" if target.description.streams else f"{target.api} does not stream"

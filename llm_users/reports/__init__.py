@@ -1,1 +1,1 @@
-"""The results folder, and what people read: console, HTML, Markdown, CSV and JUnit XML."""
+"""The results folder, and what people read: the console, HTML pages and exports."""

@@ -8,13 +8,14 @@ import rich.table
 from rich.console import Console, JustifyMethod
 from rich.text import Text
 
-from llm_users.errors import Exit
-from llm_users.metrics import exit_status
-from llm_users.metrics.histogram import Json
-from llm_users.reports import comparisons, facts, headline, tables
-from llm_users.reports.files import REPORT
-from llm_users.reports.headline import Outcome
-from llm_users.reports.table import Table
+from llm_users.metrics.answers.compare import Comparison
+from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.answers.setups import SideBySide
+from llm_users.metrics.summary import Summary
+from llm_users.reports.folder.files import REPORT
+from llm_users.reports.text import comparisons, facts, headline, tables
+from llm_users.reports.text.headline import Badge
+from llm_users.reports.text.table import Table
 from llm_users.text.safe import one_line, printable
 
 _WIDEST = 100
@@ -58,20 +59,20 @@ class _Terminal:
         for note in table.note.splitlines():
             self.line(note, "dim")
 
-    def conclude(self, warnings: list[str], outcome: Outcome, verdict: str) -> None:
-        """Last, where the eye lands when a command ends."""
+    def conclude(self, warnings: list[str], badge: Badge, verdict: str) -> None:
+        """These come last, as that is what stays in view when a command ends."""
         self.line()
         for warning in warnings:
             self.line(warning, label="warning: ", label_style="bold yellow")
         if warnings:
             self.line()
-        self.line(verdict, "bold", outcome.word and f"{outcome.word}: ", f"bold {_STYLES[outcome.tone]}")
+        self.line(verdict, "bold", badge.word and f"{badge.word}: ", f"bold {_STYLES[badge.tone]}")
 
     def path(self, label: str, path: Path) -> None:
         self._console.print(f"{label}: {self._safe(str(path))}", soft_wrap=True)
 
 
-def print_summary(summary: Json, path: str | Path | None, search: Json | None = None) -> None:
+def print_summary(summary: Summary, path: str | Path | None, search: SearchResult | None = None) -> None:
     page = _Terminal()
     page.line()
     page.line(facts.heading(summary), "bold")
@@ -80,8 +81,8 @@ def print_summary(summary: Json, path: str | Path | None, search: Json | None = 
     page.line()
     for name, text in facts.facts(summary, search).items():
         page.line(text, label=f"{name:<12}")
-    outcome = headline.outcome(summary, search)
-    page.conclude(headline.warnings(summary, search), outcome, (search or summary)["verdict"])
+    badge = headline.badge(summary, search)
+    page.conclude(headline.warnings(summary, search), badge, (search or summary).verdict)
     for kind, text in headline.findings(summary):
         page.line(text, label=f"  {kind}: ")
     if path is not None:
@@ -89,29 +90,29 @@ def print_summary(summary: Json, path: str | Path | None, search: Json | None = 
         page.path(*(("Report", report) if report.is_file() else ("Results", Path(path))))
 
 
-def print_comparison(comparison: Json) -> None:
+def print_comparison(comparison: Comparison) -> None:
     page = _Terminal()
-    for side in ("base", "new"):
-        page.line(", ".join(comparison[side]), label=f"{side:<6}")
+    for side, folders in (("base", comparison.base), ("new", comparison.new)):
+        page.line(", ".join(folders), label=f"{side:<6}")
     page.table(comparisons.changes(comparison).with_remarks())
-    page.conclude(comparison["warnings"], headline.comparison_outcome(comparison), comparison["verdict"])
+    page.conclude(comparison.warnings, headline.comparison_badge(comparison), comparison.verdict)
 
 
-def print_spread(summaries: Sequence[Json]) -> None:
+def print_spread(summaries: Sequence[Summary]) -> None:
     """How much the repeats of one test differ."""
     page = _Terminal()
     if (table := comparisons.repeats(summaries)).rows:
         page.table(table)
-    passed = sum(exit_status(summary) == Exit.OK and summary["status"] == "complete" for summary in summaries)
+    passed = sum(summary.passed_in_full for summary in summaries)
     page.line()
     page.line(f"{passed} of {len(summaries)} repeats passed.", "bold")
 
 
-def print_setups(sides: Json, report: str | None) -> None:
+def print_setups(sides: SideBySide, report: str | None) -> None:
     page = _Terminal()
     page.table(comparisons.all_loads(sides))
     page.table(comparisons.best_loads(sides))
-    page.conclude(sides["warnings"], Outcome("", headline.setups_tone(sides)), sides["verdict"])
+    page.conclude(sides.warnings, Badge("", headline.setups_tone(sides)), sides.verdict)
     if report:
         page.path("Report", Path(report))
 

@@ -1,31 +1,8 @@
-"""How figures are named and written, the same in every report."""
+"""How numbers and loads are written, the same in every report."""
+
+from collections.abc import Sequence
 
 from llm_users.datatypes.run_info import Phase
-
-LABELS = {
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-    "itl_ms": "ITL",
-    "e2e_ms": "e2e",
-    "ms_per_output_token": "e2e per token",
-    "first_answer_ms": "first answer",
-    "flow_ms": "flow time",
-    "ttft_est_ms": "TTFT (estimate)",
-    "tpot_est_ms": "TPOT (estimate)",
-    "input_tokens": "input tokens",
-    "output_tokens": "output tokens",
-    "cached_tokens": "cached tokens",
-    "reasoning_tokens": "reasoning tokens",
-    "user_tokens_per_s": "tokens/s for each user",
-    "connect_ms": "connect",
-    "send_lag_ms": "send lag",
-    "output_tokens_per_s": "output tokens/s",
-    "requests_per_s": "requests/s",
-    "items_per_s": "items/s",
-    "error_rate": "error rate",
-    "cut_off_rate": "cut off",
-    "silent_share": "time silent",
-}
 
 
 def number(value: float | None) -> str:
@@ -56,8 +33,18 @@ def plural(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{ending}"
 
 
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the later letters as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def sentence(clause: str) -> str:
-    return f"{clause[0].upper()}{clause[1:]}."
+    return f"{capitalized(clause)}."
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def load_of(over: str, value: float) -> str:

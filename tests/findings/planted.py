@@ -1,18 +1,26 @@
 """Seeded runs, healthy or with one cause planted. Each gives its records and the true figures."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from llm_users.metrics import findings
-from tests.support.records import config_with, run_of
+from tests.support.records import as_json, config_with, run_of
 from tests.support.served import Served, retimed, token_times
 
 URLS = [f"http://localhost:808{number}" for number in range(3)]
 CONFIG = config_with({"target.url": URLS})
+NOTHING_KNOWN = run_of([]).summary()
+
+
+def summary_with(**parts):
+    return replace(NOTHING_KNOWN, **parts)
 
 
 def find(records, summary=None):
+    """The findings as summary.json has them, and the picture."""
     records = sorted(records, key=lambda record: record.start + record.e2e_ms / 1000)
-    return findings.find(lambda: [records], summary or {}, CONFIG)
+    found = findings.find(lambda: [records], summary or NOTHING_KNOWN, CONFIG)
+    return found._replace(findings=as_json(found.findings))
 
 
 def pick(rng, *choices):

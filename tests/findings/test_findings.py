@@ -1,13 +1,14 @@
-import json
-
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from llm_users.metrics import findings
 from llm_users.metrics.findings import rows
+from llm_users.metrics.summary import Silence
+from llm_users.reports.folder import upgrade
 from tests.findings import planted
-from tests.findings.planted import CAUSES, CONFIG, URLS, find, trial
-from tests.support.records import config_with, failure, record
+from tests.findings.planted import CAUSES, CONFIG, NOTHING_KNOWN, URLS, find, summary_with, trial
+from tests.support.records import as_json, config_with, failure, record, run_of, sweep_run
 from tests.support.served import Served, retimed, token_times
 
 
@@ -47,7 +48,7 @@ def test_slots_show_even_where_prefill_varies_wildly():
 
 
 def test_a_sweep_names_the_stage_from_which_waiting_dominates():
-    summary = {"stages": [{"load": f"{users} users"} for users in (2, 8, 16, 32)]}
+    summary = summary_with(stages=sweep_run(users=(2, 8, 16, 32), duration=1).summary().stages)
     (waiting,) = find(served(users=(2, 8, 16, 32), slots=8).run(), summary).findings
     assert 9 <= waiting["from_open_requests"] <= 16 and "stage 3 (16 users)" in waiting["text"]
 
@@ -65,9 +66,9 @@ def test_a_pause_of_ours_is_never_blamed_on_the_server(marks, expected):
             each.late_gaps = tuple(np.flatnonzero(each.gaps_ms > 100).tolist())
         elif marks == "late_ms":
             each.late_ms, each.touched = 200, True
-        elif marks == "an older record":
-            each.id = None
-    assert kinds(records) == expected
+    run = run_of([], definitions=1 if marks == "an older record" else 2).info
+    (upgraded,) = upgrade.records_for_findings([records], run)
+    assert kinds(upgraded) == expected
 
 
 def test_our_late_sends_are_not_waiting():
@@ -88,10 +89,10 @@ def test_pauses_on_a_server_that_is_always_prefilling_are_not_put_down_to_that()
 def test_the_picture_shows_the_streams_that_stood_still_and_the_prompt_that_held_them():
     model = served(users=(40,), ramp=3000, blocking=True, prompts=((20, 40),) * 60 + ((9000, 9000),))
     found = find(model.run())
-    picture = json.loads(json.dumps(found.picture))
+    picture = as_json(found.picture)
     assert picture["pause_ms"] == pytest.approx(max(model.pauses), rel=0.1)
     (cause,) = [stream for stream in picture["streams"] if stream["cause"]]
-    assert cause["input_tokens"] == 9000 and cause["wait_ms"][1] > picture["pause_ms"] / 2
+    assert picture["cause_tokens"] == 9000 and cause["wait_ms"][1] > picture["pause_ms"] / 2
     assert 10 < len(picture["streams"]) <= 24
     ticks = np.concatenate([stream["tokens_ms"] for stream in picture["streams"]])
     assert (ticks < 0).sum() > 100 and not ((ticks > 30) & (ticks < picture["pause_ms"] - 30)).any()
@@ -112,15 +113,15 @@ def test_a_silence_explains_only_the_bursts_that_waited_for_it(wait, expected):
     for each in records[::3]:
         times = token_times(each)
         retimed(each, np.full(len(times), times[-1] + wait)).buffered = True
-    silence = {"total_s": 4, "longest_s": 4, "longest_at_s": 5, "share": 0.3}
-    assert sorted(each["kind"] for each in find(records, {"silence": silence}).findings) == expected
+    silence = Silence(total_s=4, longest_s=4, longest_at_s=5, share=0.3)
+    assert sorted(each["kind"] for each in find(records, summary_with(silence=silence)).findings) == expected
 
 
 def test_other_targets_are_no_replicas():
     records = served(users=(4,)).run() + served(users=(4,), url=URLS[1], step=50).run()
     assert kinds(records) == ["slow_replica"]
     apart = config_with({"targets.big.url": URLS[1]})
-    assert findings.find(lambda: [records], {}, apart).findings == []
+    assert findings.find(lambda: [records], NOTHING_KNOWN, apart).findings == []
 
 
 def test_the_first_sender_of_a_prefix_has_missed_nothing():
@@ -141,8 +142,11 @@ def test_cache_misses_from_the_servers_metrics_alone():
     records = served(users=(8,), turns=6, prompts=((500, 1500),)).run()
     for each in records:
         each.cached_tokens = None
-    said = [{"tokens": {"cached_from": "metrics", "cached_share": share}} for share in (0.1, 0.7)]
-    assert [kinds(records, summary) for summary in ({}, *said)] == [[], ["cache_misses"], []]
+    said = [
+        summary_with(tokens=replace(NOTHING_KNOWN.tokens, cached_from="metrics", cached_share=share))
+        for share in (0.1, 0.7)
+    ]
+    assert [kinds(records, summary) for summary in (None, *said)] == [[], ["cache_misses"], []]
 
 
 def test_findings_come_in_the_order_of_the_time_that_they_cost():
@@ -156,7 +160,7 @@ def test_windows_and_the_sample_change_little(monkeypatch):
     whole = find(records).findings
     for name, size in {"WINDOW_ROWS": 300, "SAMPLE_ROWS": 400, "_BATCH_ROWS": 100}.items():
         monkeypatch.setattr(rows, name, size)
-    parts = findings.find(lambda: ([each] for each in records), {}, CONFIG).findings
+    parts = as_json(findings.find(lambda: ([each] for each in records), NOTHING_KNOWN, CONFIG).findings)
     assert [finding["kind"] for finding in parts] == ["waiting", "pauses"]
     assert parts[0]["wait_ms"] == pytest.approx(whole[0]["wait_ms"], rel=0.1)
     assert parts[1]["lost_share"] == pytest.approx(whole[1]["lost_share"], rel=0.1)
@@ -177,4 +181,4 @@ def test_windows_and_the_sample_change_little(monkeypatch):
 )
 @pytest.mark.parametrize("count", [0, 1, 40])
 def test_records_that_tell_nothing(made, count):
-    assert findings.find(lambda: [[made(at) for at in range(count)]], {}, CONFIG) == ([], None)
+    assert findings.find(lambda: [[made(at) for at in range(count)]], NOTHING_KNOWN, CONFIG) == ([], None)

@@ -1,4 +1,3 @@
-import json
 import os
 from functools import cache
 from itertools import pairwise
@@ -7,8 +6,10 @@ import msgspec
 import pytest
 
 from llm_users.errors import Exit, InputError
-from llm_users.metrics.compare import Result, compare
-from tests.support.records import cut_off, failure, flow, record, run_of, synthetic_run
+from llm_users.metrics.answers.compare import compare
+from llm_users.metrics.answers.differences import Result
+from llm_users.reports.folder import upgrade
+from tests.support.records import as_json, cut_off, failure, flow, record, run_of, synthetic_run
 
 PAIRS = int(os.environ.get("PAIRS", "40"))
 """docs/slo.md quotes the counts for 200."""
@@ -27,8 +28,7 @@ def compared(base, new, **options):
     comparison = compare(
         base if type(base) is list else [base], new if type(new) is list else [new], **options
     )
-    json.dumps(comparison, allow_nan=False)
-    return comparison
+    return as_json(comparison)
 
 
 def verdicts(comparison):
@@ -169,11 +169,12 @@ def test_a_far_slower_tail_is_worse_whether_or_not_the_median_has_an_interval():
 
 def as_released(result):
     """As a baseline that was kept as the summary.json of definitions 1."""
-    new = ("definitions", "uncorrected", "tails", "silence", "flows")
-    summary = {key: value for key, value in result.summary.items() if key not in new}
+    new = ("definitions", "uncorrected", "tails", "silence", "flows", "checks")
+    summary = {key: value for key, value in as_json(result.summary).items() if key not in new}
     summary["requests"] = {key: value for key, value in summary["requests"].items() if key != "hung"}
-    summary["generator"] = {key: summary["generator"][key] for key in ("trusted", "message")}
-    return Result("old", summary)
+    later = ("delivered", "verdict_holds", "late", "cause", "met_on_time", "on_time", "stalled_s")
+    summary["generator"] = {key: value for key, value in summary["generator"].items() if key not in later}
+    return Result("old", upgrade.summary(summary))
 
 
 def test_an_older_summary_is_still_a_baseline_and_says_what_it_lacks():

@@ -1,8 +1,7 @@
 import pytest
 
 from llm_users.datatypes.run_info import Phase
-from llm_users.metrics import exit_status
-from tests.support.records import START, cut_off, failure, record, run_of, summarise
+from tests.support.records import START, as_json, cut_off, exit_status, failure, record, run_of, summarise
 
 
 @pytest.mark.parametrize(
@@ -42,7 +41,7 @@ def test_a_cached_count_that_is_left_out_is_0_if_any_reply_has_one():
 def test_hits_and_ttft_by_the_age_of_the_prefix():
     fresh = record(ttft_ms=20, cached_tokens=36, ideal_cached_tokens=40, prefix_age_s=3)
     stale = record(ttft_ms=200, ideal_cached_tokens=40, prefix_age_s=9000)
-    chart = run_of([fresh, stale, record()]).tally().charts()["cache"]
+    chart = as_json(run_of([fresh, stale, record()]).tally().charts().cache)
     found = [(each["from_s"], each["to_s"], each["hit_share"], each["ttft_ms"]["p50"]) for each in chart]
     assert found == [(2, 5, 0.9, 20), (3600, None, 0, 200)]
 
@@ -60,7 +59,7 @@ def test_reasoning():
 def test_each_url_has_its_figures_whenever_it_first_appears():
     tally = run_of([record(url="http://a")] * 3).tally()
     tally.add([record(ttft_ms=300, url="http://b"), record(url="http://a")])
-    urls = tally.summary()["urls"]
+    urls = as_json(tally.summary().urls)
     assert {
         url: (each["requests"]["ok"], each["metrics"]["ttft_ms"]["max"]) for url, each in urls.items()
     } == {

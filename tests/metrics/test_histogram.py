@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import asdict
 
-from llm_users.metrics.histogram import PERCENTILES, Histograms, Samples, stats_of
-from llm_users.metrics.significance import binomial_tail, fisher, student_t
+from llm_users.metrics.stats.histogram import Histograms, Samples, stats_of
+from llm_users.metrics.stats.quantiles import PERCENTILES, quantile, quantiles
+from llm_users.metrics.stats.significance import binomial_tail, fisher, student_t
 from llm_users.text.wording import number, percent
 
 samples = st.lists(st.tuples(st.integers(0, 1), st.floats(0.01, 1e7)), max_size=60)
@@ -31,18 +33,29 @@ def test_merged_parts_equal_the_whole_and_are_within_one_percent(parts):
         if not values:
             assert stats is None
             continue
-        assert stats == pytest.approx(filled(everything).stats(name), abs=2e-6)
+        assert asdict(stats) == pytest.approx(asdict(filled(everything).stats(name)), abs=2e-6)
         exact = [len(values), np.mean(values), min(values), max(values)]
-        assert [stats[key] for key in ("count", "mean", "min", "max")] == pytest.approx(exact, abs=2e-6)
+        assert [stats.of(key) for key in ("count", "mean", "min", "max")] == pytest.approx(exact, abs=2e-6)
         for key, share in PERCENTILES.items():
-            assert stats[key] == pytest.approx(np.quantile(values, share), rel=0.01)
+            assert stats.of(key) == pytest.approx(np.quantile(values, share), rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["linear", "inverted_cdf"])
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.9, 0.99, 1])
+def test_quantiles_of_counted_values_are_numpys_of_the_values_written_out(method, share):
+    rng = np.random.default_rng(2)
+    ordered, rows = np.sort(rng.lognormal(3, 1, 30)), rng.integers(0, 4, (20, 30))
+    expected = [np.quantile(np.repeat(ordered, counts), share, method=method) for counts in rows]
+    assert quantiles(ordered, share, rows, method) == pytest.approx(expected)
+    assert quantiles(ordered, share, rows[0], method) == pytest.approx(expected[0])
+    assert quantile(rng.permutation(ordered), share) == pytest.approx(np.quantile(ordered, share))
 
 
 def test_a_large_skewed_sample():
     values = np.random.default_rng(1).lognormal(5, 1.5, 200_000)
     stats = stats_of(values)
     for key, share in PERCENTILES.items():
-        assert stats[key] == pytest.approx(np.quantile(values, share), rel=0.01)
+        assert stats.of(key) == pytest.approx(np.quantile(values, share), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -58,8 +71,8 @@ def test_a_large_skewed_sample():
 )
 def test_tiny_and_fixed_samples_show_as_themselves(values, median):
     stats = stats_of(np.array(values, float))
-    assert stats["p50"] == median
-    assert min(values) == stats["min"] <= stats["p90"] <= stats["p99"] <= stats["max"] == max(values)
+    assert stats.p50 == median
+    assert min(values) == stats.min <= stats.p90 <= stats.p99 <= stats.max == max(values)
 
 
 @pytest.mark.parametrize(

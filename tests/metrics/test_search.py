@@ -1,7 +1,6 @@
 """Searches against a model: `slots` requests are served at once, each in 0.5 s, and the rest queue."""
 
 import heapq
-import json
 import random
 
 import msgspec
@@ -9,9 +8,9 @@ import pytest
 
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit, InputError
-from llm_users.metrics import Tally
-from llm_users.metrics.search import Search, search_status
-from tests.support.records import START, config_with, failure, record, run_of
+from llm_users.metrics.answers.search import Search
+from llm_users.metrics.tally import Tally
+from tests.support.records import START, as_json, config_with, failure, record, run_of
 
 PREFILL, SERVICE = 0.1, 0.5
 
@@ -52,7 +51,7 @@ def search_model(slots, plan, slo, *, poisson=None, drain=30, streams=True, spoi
         window.end, now = now, now + drain
         tally.add([cut_off(each, now) for each in waiting if each.start < window.end])
         search.observe(tally.stage(index))
-    return json.loads(json.dumps(search.result(), allow_nan=False)), search_status(search.result())
+    return as_json(search.result()), search.result().exit_status
 
 
 def cut_off(made, now):
@@ -117,7 +116,9 @@ def test_it_says_when_the_limit_was_max():
 def test_the_tester_is_the_limit_only_if_it_fails_first(tester_limit, limit, value):
     def spoil(load, made):
         return (
-            msgspec.structs.replace(made, touched=True, late_ms=50, ttft_ms=150)
+            msgspec.structs.replace(
+                made, touched=True, late_ms=50, late_first_ms=50, late_last_ms=50, ttft_ms=150
+            )
             if load > tester_limit
             else made
         )
@@ -130,12 +131,12 @@ def test_the_tester_is_the_limit_only_if_it_fails_first(tester_limit, limit, val
 def test_a_search_needs_its_section_and_says_when_it_did_not_finish():
     with pytest.raises(InputError, match="`search` section"):
         Search(config_with())
-    assert Search(config_with({"search.over": "rate"})).result()["limit"] == "unfinished"
+    assert Search(config_with({"search.over": "rate"})).result().limit == "unfinished"
 
 
 def test_lateness_that_cannot_change_a_step_does_not_end_the_search():
     def spoil(load, made):
-        return msgspec.structs.replace(made, touched=True, late_ms=20)
+        return msgspec.structs.replace(made, touched=True, late_ms=20, late_first_ms=20, late_last_ms=20)
 
     result, status = search_model(10, {"over": "users", "max": 8}, {"ttft_ms": 150}, spoil=spoil)
     assert not any(step["generator"]["trusted"] for step in result["steps"])
@@ -188,4 +189,4 @@ def test_what_went_wrong_outside_the_steps_is_in_the_verdict_and_the_status(info
     search = Search(run.config)
     search.observe(run.tally().stage(0))
     result = search.result(run.info)
-    assert search_status(result) == status and result["verdict"].endswith(words)
+    assert result.exit_status == status and result.verdict.endswith(words)

@@ -1,8 +1,8 @@
-import json
 import os
 import random
 import tracemalloc
 
+import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -10,12 +10,24 @@ from hypothesis import strategies as st
 from llm_users.datatypes.record import Record, pack_gaps
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
-from llm_users.metrics import Tally, exit_status
-from llm_users.metrics.collector import MOST_TURNS
-from llm_users.metrics.compare import Result, compare
-from llm_users.metrics.details import MOST_NAMES, OTHER
-from llm_users.metrics.setups import side_by_side
-from tests.support.records import START, failure, record, run_of, summarise, synthetic_run, warned
+from llm_users.metrics.answers.compare import compare
+from llm_users.metrics.answers.differences import Result
+from llm_users.metrics.answers.setups import side_by_side
+from llm_users.metrics.summary import Summary
+from llm_users.metrics.tally import Tally
+from llm_users.metrics.tally.collector import MOST_TURNS
+from llm_users.metrics.tally.details import MOST_NAMES, OTHER
+from tests.support.records import (
+    START,
+    as_json,
+    exit_status,
+    failure,
+    record,
+    run_of,
+    summarise,
+    synthetic_run,
+    warned,
+)
 
 
 def test_every_request_is_accounted_for():
@@ -242,9 +254,9 @@ def test_the_order_and_batching_of_records_change_nothing():
 
 def test_the_timeline_adds_up():
     run = synthetic_run(rate=2, duration=600, failures=0.1)
-    summary, timeline = run.summary(), run.tally().charts()["timeline"]
+    summary, timeline = as_json(run.summary()), as_json(run.tally().charts().timeline)
     step, good = timeline["step_s"], [each for each in run.records if each.status == "ok"]
-    assert step == 4 and len(timeline["t"]) <= 256
+    assert step == 4 and len(timeline["times"]) <= 256
     assert sum(timeline["sent_per_s"]) * step == len(run.records)
     assert sum(timeline["errors"]["http_429"]) == summary["requests"]["failed"]
     assert sum(timeline["in_flight"]) * step == pytest.approx(
@@ -263,15 +275,19 @@ def test_recent_figures_forget_the_past():
         for each in records:
             tally.add([each])
         recent = tally.recent(10)
-        assert (recent["ok"], recent["errors"], recent["output_tokens_per_s"]) == (2, {"http_429": 1}, 2)
-        assert recent["ttft_ms"]["p99"] == pytest.approx(100, rel=0.01)
+        assert (recent.requests.ok, recent.errors, recent.throughput.output_tokens_per_s) == (
+            2,
+            {"http_429": 1},
+            2,
+        )
+        assert recent.metrics["ttft_ms"].p99 == pytest.approx(100, rel=0.01)
 
 
 def test_intervals_hold_the_truth_though_requests_are_correlated():
-    found = [synthetic_run(seed=seed, rate=5, output_tokens=3).summary()["intervals"] for seed in range(40)]
-    assert sum(each["tpot_ms.p50"]["low"] < 20 < each["tpot_ms.p50"]["high"] for each in found) >= 34
-    assert all(each["tpot_ms.p50"]["high"] < 1.2 * each["tpot_ms.p50"]["low"] for each in found)
-    assert "tpot_ms.p99" not in synthetic_run(rate=2).summary()["intervals"]
+    found = [synthetic_run(seed=seed, rate=5, output_tokens=3).summary().intervals for seed in range(40)]
+    assert sum(each["tpot_ms.p50"].low < 20 < each["tpot_ms.p50"].high for each in found) >= 34
+    assert all(each["tpot_ms.p50"].high < 1.2 * each["tpot_ms.p50"].low for each in found)
+    assert "tpot_ms.p99" not in synthetic_run(rate=2).summary().intervals
 
 
 def test_names_from_users_code_are_bounded():
@@ -298,7 +314,7 @@ def test_memory_does_not_grow_with_requests_or_hours():
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert tally.counts["ok"] == 40 * 256
+    assert tally.counts.ok == 40 * 256
     assert max(held[20:]) < max(held[:20]) + 30_000
 
 
@@ -341,8 +357,6 @@ def test_any_records_give_valid_figures_and_only_a_success_passes(records, durat
     summary = summarise(records, plan, duration=duration, stages=stages)
     assert exit_status(summary) != Exit.OK or summary["requests"]["ok"]
     assert summary["slo"]["good"] <= summary["requests"]["ok"] <= summary["requests"]["sent"]
-    result = Result("run", summary)
-    json.dumps(
-        [side_by_side([[result], [result]]), comparison := compare([result], [result])], allow_nan=False
-    )
-    assert comparison["result"] != "worse"
+    result = Result("run", msgspec.convert(summary, Summary))
+    as_json([side_by_side([[result], [result]]), comparison := compare([result], [result])])
+    assert comparison.result != "worse"

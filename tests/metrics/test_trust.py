@@ -3,8 +3,8 @@ import pytest
 from llm_users.datatypes.record import pack_gaps
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
-from llm_users.metrics import exit_status
-from tests.support.records import START, failure, record, summarise, warned
+from llm_users.reports.folder import upgrade
+from tests.support.records import START, exit_status, failure, record, summarise, warned
 
 BUSY = {"local": WorkerInfo(cpu_mean=0.11, cpu_max=0.2, cpu_wait=0.15)}
 
@@ -18,7 +18,7 @@ def late(ms, ttft_ms=100, where="late_first_ms", **fields):
     [
         ([late(800)] * 16, "TPOT"),
         ([late(800, where="send_lag_ms")], "TTFT by 800 ms"),
-        ([record(ttft_ms=900, touched=True, late_ms=800)] * 16, "TPOT"),
+        (next(upgrade.records([[record(ttft_ms=900, touched=True, late_ms=800)] * 16])), "TPOT"),
         ([record(tpot_ms=30, touched=True, late_ms=90, late_last_ms=90)], "by 10 ms"),
         ([record()] * 98 + [late(400)] * 2, "the mean TTFT by 8"),
         ([record()] * 88 + [late(20)] * 12, "the p90 TTFT by 20 ms"),
@@ -54,7 +54,7 @@ def test_status_3_only_where_lateness_could_change_the_verdict(slo, status):
 
 
 def test_allow_untrusted_makes_it_a_warning_and_a_miss_still_fails():
-    assert exit_status(summarise([late(800)]), allow_untrusted=True) == Exit.OK
+    assert exit_status(summarise([late(800)], allow_untrusted=True)) == Exit.OK
     summary = summarise([late(800)], {"slo.ttft_ms": 500}, allow_untrusted=True)
     assert exit_status(summary) == Exit.FELL_SHORT and warned(summary, "not to be trusted")
 

@@ -6,8 +6,19 @@ import pytest
 from llm_users.datatypes.record import pack_gaps
 from llm_users.datatypes.run_info import Phase
 from llm_users.errors import Exit
-from llm_users.metrics import Tally, exit_status
-from tests.support.records import START, cut_off, failure, flow, record, run_of, summarise, warned
+from llm_users.metrics.tally import Tally
+from tests.support.records import (
+    START,
+    as_json,
+    cut_off,
+    exit_status,
+    failure,
+    flow,
+    record,
+    run_of,
+    summarise,
+    warned,
+)
 
 HEALTHY = [record(n / 10) for n in range(100)]
 
@@ -16,7 +27,7 @@ def test_streams_that_stall_for_good_are_hung_and_fail_the_run():
     stalled = [cut_off(n / 4, 40, 100, 3, scenario="default", url="http://a") for n in range(40)]
     run = run_of(HEALTHY + stalled, {"slo.ttft_ms": 500, "load.rate": 14})
     tally = run.tally()
-    summary = tally.summary()
+    summary = as_json(tally.summary())
     assert (summary["requests"]["hung"], summary["requests"]["cut_off"]) == (40, 40)
     assert summary["error_rate"] == pytest.approx(40 / 140) == 1 - summary["slo"]["attainment"]
     assert (
@@ -131,7 +142,7 @@ def test_a_silence_is_still_found_after_days_of_sparse_requests():
     run = run_of([], duration=None)
     tally = Tally(run.config, run.info)
     tally.add([record(n * 10, 2500, output_tokens=2) for n in range(21_000)] + [record(210_000, 100_000)])
-    assert tally.summary()["silence"]["total_s"] == pytest.approx(100, abs=0.1)
+    assert tally.summary().silence.total_s == pytest.approx(100, abs=0.1)
 
 
 @pytest.mark.parametrize(

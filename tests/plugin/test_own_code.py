@@ -188,7 +188,7 @@ observe = LoadController._observe
 
 def fail_after_a_request(self):
     observe(self)
-    assert not self._run.tally.counts["ok"]
+    assert not self._run.tally.counts.ok
 
 LoadController._observe = fail_after_a_request
 

@@ -5,7 +5,7 @@ import sys
 from tests.support.mock import HANG, RESET, Mock, response
 
 WATCH = """
-import json, sys
+import msgspec, sys
 from llm_users.plugin.master import scrape
 import gevent, gevent.queue
 from llm_users.config import Target
@@ -13,7 +13,7 @@ from llm_users.config import Target
 scrape.INTERVAL, scrape.TIMEOUT = 0.02, 1
 url, samples = sys.argv[1] + "/metrics", gevent.queue.Queue()
 watcher = gevent.spawn(scrape.Scraper(Target(url=sys.argv[1], metrics_url=url), url, samples.put).watch)
-print(json.dumps(samples.get(timeout=60)))
+print(msgspec.json.encode(samples.get(timeout=60)).decode())
 watcher.kill()
 """
 

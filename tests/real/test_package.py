@@ -58,7 +58,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(wheel):
         "llm_users/clients/_reader.abi3.so"
     }
     assert "llm_users/py.typed" in names
-    assert any(name.startswith("llm_users/reports/assets/") for name in names)
+    assert any(name.startswith("llm_users/reports/html/assets/") for name in names)
     assert "-cp311-abi3-linux_" in wheel.name
 
 

@@ -11,10 +11,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from llm_users.cli import main
-from llm_users.metrics.search import Search
+from llm_users.metrics.answers.search import Search
 from llm_users.reports.console import print_summary
 from llm_users.text.wording import percent
-from tests.support.records import failure, record, run_of, synthetic_run
+from tests.support.records import as_json, failure, record, run_of, synthetic_run
 
 HOSTILE = "=1+1 <b>x</b> [bold]a[/bold] [a](http://localhost) | `c` \x1b[2J :smile: \ufffe\n# 你好"
 
@@ -44,7 +44,7 @@ def test_report_rebuilds_after_a_kill(tmp_path, capsys):
     folder = run.write(tmp_path, finish=False)
     assert main(["report", str(folder)]) == 0
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["status"], summary["metrics"]) == ("incomplete", run.summary()["metrics"])
+    assert (summary["status"], summary["metrics"]) == ("incomplete", as_json(run.summary().metrics))
     assert f"Report: {folder / 'report.html'}" in capsys.readouterr().out
 
 
@@ -55,7 +55,7 @@ def test_report_keeps_and_shows_a_search(tmp_path, capsys):
         search.observe(tally.stage(index))
     folder = run.write(tmp_path, search=search.result())
     assert main(["report", str(folder)]) == 0
-    assert json.loads((folder / "search.json").read_text()) == search.result()
+    assert json.loads((folder / "search.json").read_text()) == as_json(search.result())
     assert "met at 4 requests/s and missed at 8 requests/s" in capsys.readouterr().out
 
 
@@ -106,9 +106,9 @@ def test_the_summary_fits_80_columns_with_the_failures_beside_the_latencies(stre
 
     shown = Text.from_ansi(capsys.readouterr().out).plain
     assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
-    lowest = summary["stages"][0]
-    assert "Figures at 1 requests/s" in shown and f"{lowest['metrics']['e2e_ms']['max']:,.0f}" in shown
-    assert f"Of successful requests only; {percent(lowest['error_rate'])} failed." in shown
+    lowest = summary.stages[0]
+    assert "Figures at 1 requests/s" in shown and f"{lowest.metrics['e2e_ms'].max:,.0f}" in shown
+    assert f"Of successful requests only; {percent(lowest.error_rate)} failed." in shown
     assert "FAILED: The server fell short" in shown
 
 
@@ -149,7 +149,7 @@ def test_compare_writes_every_format_and_junit_agrees_with_the_status(folders, t
 
 
 def test_a_baseline_may_be_just_its_summary(folders, tmp_path):
-    (tmp_path / "summary.json").write_text(json.dumps(synthetic_run(drift=0).summary()))
+    (tmp_path / "summary.json").write_text(json.dumps(as_json(synthetic_run(drift=0).summary())))
     assert main(["compare", str(tmp_path), folders["slow"]]) == 1
 
 
@@ -184,7 +184,7 @@ def test_report_shows_the_outcome_that_the_run_had(late, tmp_path, capsys, allow
     assert main(["report", str(late.write(tmp_path))]) == 0
     shown = capsys.readouterr().out
     assert any(line.startswith(word) for line in shown.splitlines())
-    assert shown.count(late.summary()["generator"]["message"]) == 1
+    assert shown.count(late.summary().generator.message) == 1
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

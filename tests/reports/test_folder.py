@@ -7,9 +7,12 @@ import pytest
 
 from llm_users.config import load_config
 from llm_users.errors import InputError
-from llm_users.reports.folder import ResultsFolder, decode_records, encode_records, load, write_whole
-from llm_users.reports.stored import read_server_samples
-from tests.support.records import config_with, failure, record, synthetic_run
+from llm_users.metrics.server import ServerSample
+from llm_users.reports.folder import encode_records, read_records
+from llm_users.reports.folder.files import write_whole
+from llm_users.reports.folder.load import load, read_server_samples
+from llm_users.reports.folder.write import ResultsFolder
+from tests.support.records import as_json, config_with, failure, record, synthetic_run
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +47,12 @@ def test_a_place_that_cannot_be_written_is_bad_input(tmp_path):
         ResultsFolder.create(tmp_path / "file" / "out", config_with())
 
 
-def test_records_round_trip_without_their_text():
+def test_records_round_trip_without_their_text(tmp_path):
     tricky = failure(message='a,"text":""} b')
     lines = encode_records([record(text="the reply"), tricky])
     assert all("text" not in json.loads(line) for line in lines.splitlines())
-    assert decode_records(lines) == [record(), tricky]
+    (tmp_path / "requests.jsonl").write_bytes(lines)
+    assert list(read_records(tmp_path)) == [[record(), tricky]]
 
 
 def test_rare_fields_are_stored_only_where_they_are_set():
@@ -62,7 +66,7 @@ def test_the_folder_gives_the_same_summary_again(run, folder):
     assert {path.name for path in folder.iterdir()} == names
     assert load_config(folder / "config.yaml") == run.config
     assert load(folder).summary() == run.summary()
-    assert json.loads((folder / "summary.json").read_text()) == run.summary() | {"findings": []}
+    assert json.loads((folder / "summary.json").read_text()) == as_json(run.summary())
 
 
 @pytest.mark.parametrize(
@@ -79,11 +83,13 @@ def test_records_as_other_programs_save_them(run, folder, change):
     assert load(folder).summary() == run.summary()
 
 
-@pytest.mark.parametrize("tail", [b"{", b'{"status":"ok","scenario":"r\xc3', b"\0" * 4096])
+@pytest.mark.parametrize(
+    "tail", [b"{", b'{"status":"ok","scenario":"r\xc3', b'{"message":"a {b}', b"\0" * 4096]
+)
 def test_a_torn_last_line_is_left_out_and_said(run, folder, tail):
     rewrite(folder / "requests.jsonl", lambda data: data + tail)
-    summary = load(folder).summary()
-    assert (summary["status"], summary["requests"]) == ("incomplete", run.summary()["requests"])
+    summary = as_json(load(folder).summary())
+    assert (summary["status"], summary["requests"]) == ("incomplete", as_json(run.summary().requests))
     assert any(f"line {len(run.records) + 1}, is torn" in warning for warning in summary["warnings"])
 
 
@@ -108,7 +114,7 @@ def test_what_run_json_does_not_say_is_worked_out(run, folder, lose):
     path = folder / "run.json"
     stale = json.loads(path.read_text()) | {"stages": [], "status": "incomplete"}
     path.write_text(json.dumps(stale)) if lose == "stages" else path.unlink()
-    summary, whole = load(folder).summary(), run.summary()
+    summary, whole = as_json([load(folder).summary(), run.summary()])
     assert summary["status"] == "incomplete"
     assert summary["throughput"] == pytest.approx(whole["throughput"], rel=0.02)
     assert [stage["metrics"] for stage in summary["stages"]] == [
@@ -124,7 +130,7 @@ def test_a_whole_last_line_that_is_wrong_is_not_taken_for_torn(folder):
 
 def test_a_file_that_lost_lines_is_noticed(run, folder):
     (folder / "requests.jsonl").write_bytes(b"")
-    summary = load(folder).summary()
+    summary = as_json(load(folder).summary())
     assert summary["status"] == "incomplete"
     assert f"only 0 of the {len(run.records)} records" in summary["warnings"][0]
 
@@ -153,7 +159,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 FULL_DISK = """
 import resource, sys
-from llm_users.reports.folder import ResultsFolder
+from llm_users.reports import build
+from llm_users.reports.folder.write import ResultsFolder
 from tests.support.records import record, run_of
 
 run = run_of([record(at / 100) for at in range(300)])
@@ -162,14 +169,14 @@ _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
 for first, limit in ((0, most), (100, 110_000), (200, most)):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
     folder.add(run.records[first : first + 100])
-assert folder.problem and folder.finish(run.tally())["requests"]["ok"] == 300
+assert folder.problem and build.finish(folder, run.tally()).requests.ok == 300
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on a file's size")
 def test_a_disk_that_is_full_for_a_while_costs_only_those_records(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], check=True, cwd=pytestconfig.rootpath)
-    summary = load(tmp_path).summary()
+    summary = as_json(load(tmp_path).summary())
     assert (summary["status"], summary["requests"]["ok"]) == ("incomplete", 200)
     assert "lacks 100 records" in summary["warnings"][0]
 
@@ -177,5 +184,5 @@ def test_a_disk_that_is_full_for_a_while_costs_only_those_records(tmp_path, pyte
 def test_server_samples_are_thinned_evenly(tmp_path):
     folder = ResultsFolder.create(tmp_path, config_with())
     for second in range(10_000):
-        folder.append_server({"time": second, "queue": 1, "cache": None})
-    assert [sample["time"] for sample in read_server_samples(tmp_path)] == list(range(0, 10_000, 4))
+        folder.append_server(ServerSample(time=second, queue=1))
+    assert [sample.time for sample in read_server_samples(tmp_path)] == list(range(0, 10_000, 4))

@@ -3,21 +3,25 @@ import shutil
 import tempfile
 
 import pytest
+from msgspec.structs import replace
 
 from llm_users.config import dump_config
 from llm_users.datatypes.run_info import WorkerInfo
-from llm_users.metrics.compare import Result
-from llm_users.reports.html import render, render_comparison, templates
+from llm_users.metrics.answers.changes import Change
+from llm_users.metrics.answers.compare import compare
+from llm_users.metrics.answers.differences import Result
+from llm_users.metrics.server import ServerSample
+from llm_users.reports.html.pages import render, render_comparison, templates
 from llm_users.text.wording import number
 from tests.support.pages import Page
-from tests.support.records import START, failure, record, run_of, synthetic_run
+from tests.support.records import START, as_json, failure, record, run_of, synthetic_run
 from tests.support.reports import MARKUP, SLO, report_of, samples, searched, sweep, with_markup
 
 
 @pytest.fixture(scope="module")
 def swept():
     run = sweep()
-    return run.summary(), Page(report_of(run, samples(range(60))))
+    return as_json(run.summary()), Page(report_of(run, samples(range(60))))
 
 
 def verdict_class(page):
@@ -77,14 +81,14 @@ def test_nothing_is_loaded_from_elsewhere(swept):
 
 def test_headline_figures_have_intervals_unless_they_pool_several_loads():
     run = synthetic_run(duration=30)
-    median, interval = run.summary()["metrics"]["ttft_ms"]["p50"], run.summary()["intervals"]["ttft_ms.p50"]
-    expected = f"{number(median)} {number(interval['low'])} to {number(interval['high'])}"
+    median, interval = run.summary().metrics["ttft_ms"].p50, run.summary().intervals["ttft_ms.p50"]
+    expected = f"{number(median)} {number(interval.low)} to {number(interval.high)}"
     assert Page(report_of(run)).row("TTFT, ms")[3] == expected
     run = synthetic_run(rates=(5, 10), duration=15)
     run.info.stages[1].to = 20
     page = Page(report_of(run))
     assert "Figures of all stages together" in page.headings
-    assert page.row("TTFT, ms")[3] == number(run.summary()["metrics"]["ttft_ms"]["p50"])
+    assert page.row("TTFT, ms")[3] == number(run.summary().metrics["ttft_ms"].p50)
 
 
 def test_tables_hold_the_summarys_figures_and_mark_few_samples(swept):
@@ -113,8 +117,8 @@ def test_the_curve_bends_back_where_more_load_gave_less_throughput():
     run = sweep()
     tally = run.tally()
     summary = tally.summary()
-    for stage, speed in zip(summary["stages"], (100, 200, 400, 300), strict=True):
-        stage["throughput"]["output_tokens_per_s"] = speed
+    for stage, speed in zip(summary.stages, (100, 200, 400, 300), strict=True):
+        stage.throughput.output_tokens_per_s = speed
     curve = Page(render(summary, tally.charts(), "", [], None)).chart("(TTFT)")
     assert curve["x"] == sorted(curve["x"])
     assert [curve["x"][index] for index in curve["series"][0]["path"]] == [100, 200, 400, 300]
@@ -132,7 +136,7 @@ def test_the_servers_view_shares_the_time_axis_and_its_marks(swept):
 
 
 def test_failed_scrapes_leave_a_hole_and_unknown_figures_no_chart():
-    scraped = [{"time": START + at, "queue": 2, "batch": None} for at in (-5, 0, 1, 2, 8, 9)]
+    scraped = [ServerSample(time=START + at, queue=2) for at in (-5, 0, 1, 2, 8, 9)]
     page = Page(report_of(run_of([record(at) for at in range(10)]), scraped))
     assert page.chart("Server queue")["series"][0]["values"] == [2, 2, 2, *[None] * 5, 2, 2]
     assert [chart["title"] for chart in page.charts if "Server" in chart["title"]] == ["Server queue"]
@@ -148,19 +152,13 @@ def test_warm_up_is_shaded_and_not_drawn_as_failing():
 def test_a_search_leads_with_its_capacity_and_the_figures_at_that_load():
     run, search = searched()
     page = Page(report_of(run, search=search))
-    assert search["verdict"] in page.text
-    assert run.summary()["verdict"] not in page.text
+    assert search.verdict in page.text
+    assert run.summary().verdict not in page.text
     assert page.headings[:3] == ["What each load gave", "Steps of the search", "Figures at 16 requests/s"]
-    assert page.row("TTFT, ms")[8] == str(search["steps"][2]["requests"]["ok"])
-    assert search["steps"][3]["reason"] in page.row("32/s")[-1]
+    assert page.row("TTFT, ms")[8] == str(search.steps[2].requests.ok)
+    assert search.steps[3].reason in page.row("32/s")[-1]
     assert re.search(r"Capacity\s+16requests/s\s+or more", page.text)
     assert "llm-users search config.yaml" in page.text
-
-
-def test_a_search_is_shown_from_only_what_the_first_version_stored_of_its_steps():
-    run, search = searched()
-    kept = [{key: step[key] for key in ("index", "value", "passed", "reason")} for step in search["steps"]]
-    assert report_of(run, search=search | {"steps": kept}) == report_of(run, search=search)
 
 
 def test_a_run_of_failures_shows_no_latency():
@@ -187,12 +185,12 @@ def test_a_run_that_does_not_stream_shows_what_it_can_measure():
         ([], {}, "bad"),
         ([record()], {"status": "interrupted"}, "warn"),
         ([record()], {"status": "incomplete", "workers": {"a": WorkerInfo(lost=True)}}, "warn"),
-        ([record(at / 10, touched=True, late_ms=80) for at in range(50)], {}, "warn"),
+        ([record(at / 10, touched=True, late_ms=80, late_first_ms=80) for at in range(50)], {}, "warn"),
     ],
 )
 def test_only_a_whole_trusted_run_is_green(records, info, tone):
     run = run_of(records, **info)
-    page, summary = Page(report_of(run)), run.summary()
+    page, summary = Page(report_of(run)), as_json(run.summary())
     assert verdict_class(page) == f"verdict {tone}"
     assert all(
         warning in page.text for warning in [*summary["warnings"], summary["generator"]["message"] or ""]
@@ -223,16 +221,24 @@ def test_the_size_is_bounded_however_long_and_varied_the_run():
 
 
 def test_a_comparison_shows_each_change_with_its_interval():
-    figure = {"label": "TTFT p50", "unit": "ms", "stage": None, "base": 100, "new": 120, "relative": True}
-    figure |= {"tolerance": 0.05, "note": None}
-    figures = [
-        figure | {"change": 0.2, "low": 0.1, "high": 0.3, "verdict": "worse"},
-        figure | {"stage": MARKUP, "change": None, "low": None, "high": None, "verdict": "too little data"},
-    ]
-    comparison = {"result": "worse", "verdict": "It got slower.", "tolerance": 0.05, "confidence": 0.95}
-    comparison |= {"warnings": ["The workloads differ."], "base": [MARKUP], "new": ["b"], "figures": figures}
+    figure = Change(
+        name="ttft_ms.p50",
+        label="TTFT p50",
+        unit="ms",
+        stage=None,
+        base=100,
+        new=120,
+        tolerance=0.05,
+        relative=True,
+        higher_is_better=False,
+        required=True,
+    )
+    figures = [replace(figure, change=0.2, low=0.1, high=0.3, verdict="worse"), replace(figure, stage=MARKUP)]
     base, new = ([Result(name, sweep().summary())] for name in (MARKUP, "b"))
-    page = Page(render_comparison(comparison | {"exit_status": 1, "trusted": True}, base, new))
+    comparison = replace(
+        compare(base, new), result="worse", exit_status=1, warnings=["The workloads differ."], figures=figures
+    )
+    page = Page(render_comparison(comparison, base, new))
     assert all(page.text.count(text) == 1 for text in ("Workload", "95% within TTFT 250 ms", "4.50 an hour"))
     assert verdict_class(page) == "verdict bad"
     assert "The workloads differ." in page.text

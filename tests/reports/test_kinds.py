@@ -8,9 +8,11 @@ import msgspec
 import pytest
 
 from llm_users.cli import main
+from llm_users.metrics.finding import Pauses
 from llm_users.metrics.findings import Found
-from llm_users.reports import folder as folder_module
-from llm_users.reports.records import read_records
+from llm_users.metrics.findings.picture import PausePicture, StreamPicture
+from llm_users.reports import build
+from llm_users.reports.folder import read_records
 from llm_users.text.wording import number, percent
 from tests.support.pages import Page
 from tests.support.records import record, run_of
@@ -117,7 +119,7 @@ def test_embeddings_leave_out_what_does_not_apply_and_flows_survive_a_rebuild(tm
 
 def test_a_sweep_leads_with_its_curve_and_keeps_a_stage_that_failed_wholly():
     run = batching("a100", users=(1, 4, 16, 32, 64), broken=64, seconds=10)
-    page, stages = Page(report_of(run)), run.summary()["stages"]
+    page, stages = Page(report_of(run)), run.summary().stages
     lead = page.charts[0]
     assert lead["title"] == "Throughput against load"
     assert [(point["x"], point["colour"]) for point in lead["points"]] == [
@@ -126,7 +128,7 @@ def test_a_sweep_leads_with_its_curve_and_keeps_a_stage_that_failed_wholly():
     ]
     assert [(bound["label"], bound["value"]) for bound in lead["bounds"]] == [("the bend", 16)]
     assert page.headings[:3] == ["What each load gave", "Stages", "Figures at 16 users"]
-    assert page.row("TTFT, ms")[3].startswith(number(stages[2]["metrics"]["ttft_ms"]["p50"]))
+    assert page.row("TTFT, ms")[3].startswith(number(stages[2].metrics["ttft_ms"].p50))
     assert page.row("64 users")[2] == "100%"
 
 
@@ -144,13 +146,15 @@ def test_a_scenarios_own_slo_is_shown(tmp_path, capsys):
 
 
 def test_findings_follow_the_verdict_and_the_pause_is_drawn(tmp_path, capsys, monkeypatch):
-    stream = {"id": "a", "input_tokens": 8000, "cause": True, "wait_ms": [0, 390], "tokens_ms": [390, 410]}
-    picture = {"at_s": 4, "pause_ms": 380, "from_ms": -600, "to_ms": 980, "streams": [stream]}
+    stream = StreamPicture(cause=True, wait_ms=(0, 390), tokens_ms=[390, 410])
+    picture = PausePicture(at_s=4, pause_ms=380, from_ms=-600, to_ms=980, cause_tokens=8000, streams=[stream])
 
     def find(read, summary, config):
-        return Found([{"kind": "pauses", "text": f"Seen in {sum(map(len, read()))} records."}], picture)
+        return Found(
+            [Pauses(f"Seen in {sum(map(len, read()))} records.", 3, 300, 380, 0.1, 1, "prefill")], picture
+        )
 
-    monkeypatch.setattr(folder_module, "find", find)
+    monkeypatch.setattr(build, "find", find)
     summary, page = opened(write(run_of([record(), record(1)]), tmp_path))
     main(["report", str(tmp_path)])
     for text in (page.text, capsys.readouterr().out):
@@ -159,7 +163,7 @@ def test_findings_follow_the_verdict_and_the_pause_is_drawn(tmp_path, capsys, mo
 
 
 def test_a_fault_in_the_findings_costs_no_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "find", lambda *_: 1 / 0)
+    monkeypatch.setattr(build, "find", lambda *_: 1 / 0)
     summary, _ = opened(write(run_of([record()]), tmp_path))
     assert (summary["requests"]["ok"], summary["findings"]) == (1, [])
     assert "ZeroDivisionError" in summary["warnings"][-1]

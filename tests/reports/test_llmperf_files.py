@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_users.reports import llmperf
+from llm_users.reports.exports import llmperf
 from tests.support.records import failure, record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/llmperf"

@@ -1,6 +1,6 @@
 import pytest
 
-from llm_users.reports.prometheus import exposition
+from llm_users.reports.exports.prometheus import exposition
 from tests.support.pages import prometheus_samples, reading_of
 from tests.support.records import failure, record, run_of
 

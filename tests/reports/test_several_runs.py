@@ -8,8 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from llm_users.cli import main
-from llm_users.metrics import exit_status
-from llm_users.reports.junit import runs_junit
+from llm_users.reports.exports.junit import runs_junit
 from llm_users.text.wording import number
 from tests.support.docs import SAMPLE_RESULTS
 from tests.support.pages import Page
@@ -69,7 +68,7 @@ def test_a_folder_of_repeats_shows_their_spread(capsys):
     assert main(["report", "repeats"]) == 0
     shown = capsys.readouterr().out
     medians = [
-        synthetic_run(seed=n, duration=20, drift=0).summary()["metrics"]["ttft_ms"]["p50"] for n in (1, 2, 10)
+        synthetic_run(seed=n, duration=20, drift=0).summary().metrics["ttft_ms"].p50 for n in (1, 2, 10)
     ]
     row = next(line for line in shown.splitlines() if line.startswith("TTFT p50"))
     assert shown.endswith("3 of 3 repeats passed.\n")
@@ -118,6 +117,6 @@ def test_junit_of_runs_fails_exactly_where_a_run_does():
         ["the verdict", "TTFT p99 within 200 ms"],
         ["the verdict"],
     ]
-    assert [bool(names) for names in failed] == [bool(exit_status(summary)) for _, summary in summaries]
+    assert [bool(names) for names in failed] == [bool(summary.outcome.status) for _, summary in summaries]
     assert suites[1].get("name") == "llm-users run, repeat 2"
     assert [int(suite.get("failures")) for suite in suites] == list(map(len, failed))

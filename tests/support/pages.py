@@ -4,6 +4,7 @@ import json
 import re
 from html.parser import HTMLParser
 
+from llm_users.reports.live import Reading, ServerLoad
 from tests.support.records import START
 
 
@@ -43,10 +44,11 @@ class Page(HTMLParser):
         return [chart for chart in self.charts if title in chart["title"]][index]
 
 
-def reading_of(run):
+def reading_of(run, **fields):
     """What the live page reads of a run 10 s after its start."""
-    recent = run.tally(clock=lambda: START + 10).recent(10)
-    return recent | {"in_flight": 3, "cpu": 0.25, "queue": None, "batch": None, "cache": None}
+    tally = run.tally(clock=lambda: START + 10)
+    fields = {"in_flight": 3, "cpu": 0.25, "silent_s": 0, "server": ServerLoad(), **fields}
+    return Reading(recent=tally.recent(10), generator=tally.generator(), **fields)
 
 
 def prometheus_samples(text):

@@ -13,8 +13,10 @@ import numpy as np
 from llm_users.config import Config, load_config
 from llm_users.datatypes.record import Flow, Record, pack_gaps
 from llm_users.datatypes.run_info import Phase, RunInfo, WorkerInfo
-from llm_users.metrics import Tally
-from llm_users.reports.folder import ResultsFolder
+from llm_users.metrics.summary import Summary
+from llm_users.metrics.tally import Tally
+from llm_users.reports import build
+from llm_users.reports.folder.write import ResultsFolder
 
 START = 1_700_000_000.0
 
@@ -73,7 +75,7 @@ class Run:
         tally.add_flows(self.flows)
         return tally
 
-    def summary(self) -> dict:
+    def summary(self) -> Summary:
         return self.tally().summary()
 
     def write(self, path, *, search=None, finish=True) -> Path:
@@ -84,7 +86,7 @@ class Run:
         if self.flows:
             folder.add_flows(self.flows)
         if finish:
-            folder.finish(self.tally(), search)
+            build.finish(folder, self.tally(), search)
         return folder.path
 
 
@@ -154,12 +156,20 @@ def synthetic_run(
     )
 
 
+def as_json(value):
+    """As it is stored. It fails on NaN and on infinity, which JSON cannot hold."""
+    return json.loads(json.dumps(msgspec.to_builtins(value), allow_nan=False))
+
+
 def summarise(records, settings=None, **info) -> dict:
-    """The summary of `run_of`, once it and the other figures are seen to be valid JSON."""
+    """The summary.json of `run_of`, once the other figures are seen to be valid JSON too."""
     tally = run_of(records, settings, **info).tally()
-    summary = tally.summary()
-    json.dumps([summary, tally.charts(), tally.recent(10)], allow_nan=False)
-    return summary
+    as_json([tally.charts(), tally.recent(10)])
+    return as_json(tally.summary())
+
+
+def exit_status(summary: dict):
+    return msgspec.convert(summary, Summary).outcome.status
 
 
 def warned(summary, words) -> bool:

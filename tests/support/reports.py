@@ -8,9 +8,11 @@ import numpy as np
 from llm_users.config import dump_config
 from llm_users.datatypes.record import Flow, pack_gaps
 from llm_users.datatypes.run_info import Phase
-from llm_users.metrics.search import Search
-from llm_users.reports.folder import ResultsFolder
-from llm_users.reports.html import render
+from llm_users.metrics.answers.search import Search
+from llm_users.metrics.server import ServerSample
+from llm_users.reports import build
+from llm_users.reports.folder.write import ResultsFolder
+from llm_users.reports.html.pages import render
 from tests.support.records import START, failure, record, run_of, synthetic_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>{{ 7 * 7 }}'
@@ -29,12 +31,15 @@ def write(run, path, *, server=(), search=None):
     folder.add_flows(run.flows)
     for sample in server:
         folder.append_server(sample)
-    folder.finish(tally, search)
+    build.finish(folder, tally, search)
     return folder.path
 
 
 def samples(seconds, **more):
-    return [{"time": START + at, "queue": at % 7, "batch": 16, "cache": 0.25, **more} for at in seconds]
+    return [
+        ServerSample(**{"time": START + at, "queue": at % 7, "batch": 16, "cache": 0.25, **more})
+        for at in seconds
+    ]
 
 
 @cache
@@ -51,7 +56,7 @@ def searched():
     settings = {**SLO, "search": {"over": "rate", "min": 4, "max": 32, "step_duration": 15}}
     run = synthetic_run(settings, rates=(4, 8, 16, 32), duration=15)
     search = Search(run.config)
-    for stage in run.summary()["stages"]:
+    for stage in run.summary().stages:
         search.observe(stage)
     return run, search.result()
 

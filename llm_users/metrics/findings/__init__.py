@@ -7,43 +7,56 @@ the other kinds are judged on an even sample of the rows that come out of that.
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import asdict, replace
+
 from llm_users.config import Config
 from llm_users.datatypes.record import Record
-from llm_users.metrics.findings import cache_misses, held_back, picture, silence, slow_replica, ttft
-from llm_users.metrics.findings.finding import Finding
-from llm_users.metrics.findings.pauses import Pauses
-from llm_users.metrics.findings.prefill import Prefill
-from llm_users.metrics.findings.rows import RowSample, Servers, groups, windows
-from llm_users.metrics.histogram import Json
+from llm_users.metrics.finding import Finding, Pauses
+from llm_users.metrics.findings import cache_misses, held_back, silence, slow_replica, ttft
+from llm_users.metrics.findings.pauses import PauseFinder
+from llm_users.metrics.findings.picture import PausePicture, picture_of
+from llm_users.metrics.findings.prefill import PrefillFits
+from llm_users.metrics.findings.rows import RowSample, Servers, windows
+from llm_users.metrics.findings.table import groups
+from llm_users.metrics.summary import Summary
 
 MOST_FINDINGS = 4
 
 
 class Found(NamedTuple):
-    findings: list[Json]
-    """`kind`, `text` and the figures in the text; those that cost the most time come first."""
-    picture: Json | None
+    findings: list[Finding]
+    """Those that cost the most time come first."""
+    picture: PausePicture | None
     """The streams around the worst pause, where pauses are a finding."""
 
 
-def find(read: Callable[[], Iterable[Sequence[Record]]], summary: Json, config: Config) -> Found:
+def find(read: Callable[[], Iterable[Sequence[Record]]], summary: Summary, config: Config) -> Found:
     """`read` gives the records in batches, roughly in the order of their ends. It may be called twice."""
-    servers, sample, prefill = Servers(config), RowSample(), Prefill()
-    pauses = Pauses(summary)
+    servers, sample, prefill = Servers(config), RowSample(), PrefillFits()
+    pauses = PauseFinder(summary)
     for rows, gaps in windows(read(), servers):
         prefill.split(rows)
         pauses.add(rows, gaps)
-        sample.add(rows.compress(rows["measured"]))
+        sample.add(rows.take(rows.measured))
 
+    if sample.rows is None:
+        return Found([], None)
     rows = sample.rows
     found = [silence.find(rows, summary), pauses.find(), held_back.find(rows, summary)]
-    for target in groups(rows["target"]):
+    for target in groups(rows.target):
         own = rows if len(target) == len(rows) else rows.take(target)
         found += [ttft.find(own, summary), cache_misses.find(own, summary), slow_replica.find(own, servers)]
-    worst: dict[str, Finding] = {}
-    for finding in sorted(filter(None, found), key=lambda finding: -finding.lost_ms):
-        worst.setdefault(finding.kind, finding)
-    findings = [finding.as_json() for finding in worst.values()][:MOST_FINDINGS]
-    if pauses.worst and any(finding["kind"] == "pauses" for finding in findings):
-        return Found(findings, picture.around(pauses.worst, read(), servers))
+    worst: dict[type, Finding] = {}
+    for finding, _ in sorted(filter(None, found), key=lambda candidate: -candidate.lost_ms):
+        worst.setdefault(type(finding), finding)
+    findings = [_rounded(finding) for finding in worst.values()][:MOST_FINDINGS]
+    if pauses.worst and any(isinstance(finding, Pauses) for finding in findings):
+        return Found(findings, picture_of(pauses.worst, read(), servers))
     return Found(findings, None)
+
+
+def _rounded(finding: Finding) -> Finding:
+    figures = {
+        name: round(float(value), 3) for name, value in asdict(finding).items() if isinstance(value, float)
+    }
+    return replace(finding, **figures)

@@ -2,34 +2,36 @@
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import Finding, median, share, time
-from llm_users.metrics.findings.rows import Rows, pick
-from llm_users.metrics.histogram import Json, Mask
+from llm_users.metrics.finding import CacheMisses
+from llm_users.metrics.findings.candidate import Candidate, share, time
+from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.stats.arrays import Mask
+from llm_users.metrics.stats.quantiles import median
+from llm_users.metrics.summary import Summary
 
 LEAST_MISSES = 5
 LEAST_SHARE = 0.1
 """Of the input, and of TTFT."""
 ROUNDING_TOKENS = 128
 """Servers cache whole blocks, of up to this size."""
-_FIELDS = ("input", "cached", "ideal", "age_s", "ttft", "prefill", "slope", "slope_limit")
 _USUAL_REMEDY = (
     "Give the cache more memory or, behind a router, keep each conversation on one replica "
     "(target.session_header)."
 )
 
 
-def find(rows: Rows, summary: Json) -> Finding | None:
-    rows = pick(rows, ~np.isnan(rows["ideal"] + rows["input"]) & rows["served"], *_FIELDS)
-    if not rows["input"].sum():
+def find(rows: Rows, summary: Summary) -> Candidate | None:
+    rows = rows.take(~np.isnan(rows.ideal + rows.input) & rows.served)
+    if not rows.input.sum():
         return None
-    if np.isnan(rows["cached"]).all():
+    if np.isnan(rows.cached).all():
         return _by_server_metrics(rows, summary)
-    cached = np.fmax(rows["cached"], 0)
-    short = np.minimum(rows["ideal"], rows["input"]) - cached
-    missed = short > np.maximum(ROUNDING_TOKENS, rows["ideal"] / 10)
+    cached = np.fmax(rows.cached, 0)
+    short = np.minimum(rows.ideal, rows.input) - cached
+    missed = short > np.maximum(ROUNDING_TOKENS, rows.ideal / 10)
     # A prefix with no age, beside others that have one, was first sent by this very request.
-    missed &= ~np.isnan(rows["age_s"]) | np.isnan(rows["age_s"]).all()
-    lost = float(short[missed].sum() / rows["input"].sum())
+    missed &= ~np.isnan(rows.prefix_age_s) | np.isnan(rows.prefix_age_s).all()
+    lost = float(short[missed].sum() / rows.input.sum())
     if missed.sum() < LEAST_MISSES or lost < LEAST_SHARE:
         return None
 
@@ -37,23 +39,21 @@ def find(rows: Rows, summary: Json) -> Finding | None:
         f"Of the input, {share(lost)} had been sent before and yet missed the prefix cache, "
         f"in {share(float(missed.mean()))} of the requests. "
     )
-    figures: Json = {"missed_share": lost, "ttft_cost_ms": None}
-    cost = 0.0
-    if (timed := ~np.isnan(rows["ttft"] + rows["prefill"])).any():
-        slope, ttft = median(rows["slope"]), float(rows["ttft"][timed].mean())
-        cost = float(((slope or rows["slope_limit"]) * short * missed)[timed].mean())
-        if cost < LEAST_SHARE * min(ttft, float(rows["prefill"][timed].mean())):
+    cost, slope = 0.0, None
+    if (timed := ~np.isnan(rows.ttft + rows.prefill)).any():
+        slope, ttft = median(rows.slope), float(rows.ttft[timed].mean())
+        cost = float(((slope or rows.slope_limit) * short * missed)[timed].mean())
+        if cost < LEAST_SHARE * min(ttft, float(rows.prefill[timed].mean())):
             return None
         text += f"That cost {'about' if slope else 'at most'} {time(cost)} of a mean TTFT of {time(ttft)}. "
-        figures["ttft_cost_ms"] = cost if slope else None
-    return Finding("cache_misses", text + _remedy(rows, missed), cost, figures)
+    return Candidate(CacheMisses(text + _remedy(rows, missed), lost, cost if slope else None), cost)
 
 
 def _remedy(rows: Rows, missed: Mask) -> str:
-    if not (rows["cached"] > 0).any():
+    if not (rows.cached > 0).any():
         return "Nothing at all was cached: turn prefix caching on, or give the cache more memory."
-    of_misses = median(rows["age_s"][missed])
-    of_hits = median(rows["age_s"][~missed & (rows["ideal"] > ROUNDING_TOKENS)])
+    of_misses = median(rows.prefix_age_s[missed])
+    of_hits = median(rows.prefix_age_s[~missed & (rows.ideal > ROUNDING_TOKENS)])
     if of_misses and of_hits is not None and of_misses > 2 * of_hits:
         return (
             f"Missed prefixes had been idle for {time(1000 * of_misses)}, "
@@ -63,17 +63,17 @@ def _remedy(rows: Rows, missed: Mask) -> str:
     return _USUAL_REMEDY
 
 
-def _by_server_metrics(rows: Rows, summary: Json) -> Finding | None:
+def _by_server_metrics(rows: Rows, summary: Summary) -> Candidate | None:
     """Where replies do not say what was cached, only the run's total is known, and not what it cost."""
-    tokens = summary.get("tokens") or {}
-    if tokens.get("cached_from") != "metrics":
+    tokens = summary.tokens
+    if tokens.cached_from != "metrics" or tokens.cached_share is None:
         return None
-    ideal, cached = float(rows["ideal"].sum() / rows["input"].sum()), tokens["cached_share"]
-    rounding = float(np.minimum(rows["ideal"], ROUNDING_TOKENS).sum() / rows["input"].sum())
+    ideal, cached = float(rows.ideal.sum() / rows.input.sum()), tokens.cached_share
+    rounding = float(np.minimum(rows.ideal, ROUNDING_TOKENS).sum() / rows.input.sum())
     if ideal - cached - rounding < LEAST_SHARE:
         return None
     text = (
         f"Of the input, {share(ideal)} had been sent before, but the server's "
         f"metrics count {share(cached)} as cached. {_USUAL_REMEDY}"
     )
-    return Finding("cache_misses", text, 0, {"missed_share": ideal - cached, "ttft_cost_ms": None})
+    return Candidate(CacheMisses(text, ideal - cached, None), 0)

@@ -1,12 +1,10 @@
 """What the gaps between tokens tell of each stream: its long gaps, and whether it came in bursts."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from llm_users.metrics.columns import Fields, gaps_of, late_gaps_of
-from llm_users.metrics.histogram import Floats, Ints, Mask
+from llm_users.metrics.findings.table import Table
+from llm_users.metrics.stats.arrays import Floats, Ints, Mask
+from llm_users.metrics.tally.columns import Columns
 
 TOGETHER_MS = 0.3
 """Events closer than this arrived together."""
@@ -20,31 +18,48 @@ _HELD_GAP_MS = 100.0
 _BETWEEN_BURSTS_MS = 5.0
 """A proxy may need several writes to pass on one burst."""
 
-GAP = np.dtype([("row", np.intp), ("start", float), ("end", float), ("excess", float), ("ours", bool)])
+
+class LongGaps(Table):
+    row: Ints
+    start: Floats
+    end: Floats
+    excess: Floats
+    """How many milliseconds longer it was than the stream's usual gap."""
+    by_tester: Mask
 
 
-def _read_bursts(gaps: Floats, row: np.void) -> None:
-    """A stream that was held comes in bursts throughout, but for the first event perhaps.
-
-    Its row gets the events in its early bursts, and the gap that its tokens had before they were held.
-    """
-    breaks = np.flatnonzero(gaps > _BETWEEN_BURSTS_MS)
-    sizes = np.diff(breaks, prepend=-1, append=len(gaps))
-    if sizes[sizes >= _LEAST_BURST].sum() > _HELD_SHARE * len(gaps) and sizes[:2].max() >= _LEAST_BURST:
-        row["held"], row["burst"], row["first_burst"] = True, sizes[:2].max(), sizes[0]
-        if len(breaks):
-            row["true_gap"] = gaps.sum() / (len(gaps) + 1 - sizes[0])
+class Bursts(Table):
+    held: Mask
+    """The stream came in bursts throughout, but perhaps for its first event."""
+    burst: Floats
+    """The events in the larger of its first two bursts."""
+    first_burst: Floats
+    true_gap: Floats
+    """The gap that its tokens had before they were held."""
 
 
-def read_gaps(fields: Fields, rows: NDArray[Any]) -> NDArray[Any]:
-    """Fill in the rows' `streamed`, `last` and what tells of bursts, and return the long gaps."""
-    gaps, counts = gaps_of(fields)
-    ends = np.cumsum(counts)
-    begins = ends - counts
+def _bursts_of(c: Columns, suspects: Mask) -> Bursts:
+    count = len(suspects)
+    found = Bursts(np.zeros(count, bool), np.zeros(count), np.zeros(count), np.full(count, np.nan))
+    for row in np.flatnonzero(suspects):
+        gaps = c.gaps[c.first_gaps[row] :][: c.gap_counts[row]]
+        breaks = np.flatnonzero(gaps > _BETWEEN_BURSTS_MS)
+        sizes = np.diff(breaks, prepend=-1, append=len(gaps))
+        if sizes[sizes >= _LEAST_BURST].sum() > _HELD_SHARE * len(gaps) and sizes[:2].max() >= _LEAST_BURST:
+            found.held[row], found.burst[row], found.first_burst[row] = True, sizes[:2].max(), sizes[0]
+            if len(breaks):
+                found.true_gap[row] = gaps.sum() / (len(gaps) + 1 - sizes[0])
+    return found
+
+
+def read_gaps(c: Columns, has_gaps: Mask) -> tuple[Bursts, LongGaps]:
+    gaps, counts = c.gaps, c.gap_counts
 
     def sums(values: Floats | Mask) -> Floats:
         totals = np.zeros(len(counts))
-        totals[counts > 0] = np.add.reduceat(values, begins[counts > 0], dtype=float) if len(values) else 0
+        totals[counts > 0] = (
+            np.add.reduceat(values, c.first_gaps[counts > 0], dtype=float) if len(values) else 0
+        )
         return totals
 
     # The usual gap is a mean without bursts and without outliers, which costs less than a median.
@@ -53,32 +68,12 @@ def read_gaps(fields: Fields, rows: NDArray[Any]) -> NDArray[Any]:
     ordinary = apart & (gaps <= np.repeat(1.5 * total / np.maximum(separate, 1), counts))
     usual = sums(gaps * ordinary) / np.maximum(sums(ordinary), 1)
 
-    rows["streamed"] = (counts > 0) & ~np.isnan(rows["first"])
-    rows["last"] = rows["first"] + total
-    rows["true_gap"] = np.nan
     bursty = (separate <= (1 - _HELD_SHARE) * counts) & ((usual >= _HELD_GAP_MS) | (separate == 0))
-    bursty &= ~np.array(fields["touched"])
-    for row in np.flatnonzero(rows["streamed"] & (bursty | fields["buffered"])):
-        _read_bursts(gaps[begins[row] : ends[row]], rows[row])
+    bursts = _bursts_of(c, has_gaps & ((bursty & ~c.touched) | c.buffered))
 
-    least = np.where(
-        rows["streamed"] & ~rows["held"], np.maximum(LONG_FACTOR * usual, usual + LONG_MS), np.inf
-    )
+    least = np.where(has_gaps & ~bursts.held, np.maximum(LONG_FACTOR * usual, usual + LONG_MS), np.inf)
     places = np.flatnonzero(gaps > np.repeat(least, counts))
-    long = np.zeros(len(places), GAP)
-    if not len(places):
-        return long
-    owners: Ints = np.searchsorted(ends, places, "right")
-    reached = np.concatenate(([0.0], np.cumsum(gaps)))
-    long["row"] = owners
-    long["start"] = rows["first"][owners] + reached[places] - reached[begins[owners]]
-    long["end"] = long["start"] + gaps[places]
-    long["excess"] = gaps[places] - usual[owners]
-
-    marked = late_gaps_of(fields, counts)[places]
-    late = np.array(fields["late_ms"])
-    # Records with no id are from before `late_gaps`. There a late read shows as a gap and then a burst.
-    unflagged = np.array([each is None for each in fields["id"]])[owners]
-    caught_up = ~apart[np.minimum(places + 1, ends[owners] - 1)]
-    long["ours"] = marked | (late[owners] > long["excess"] / 2) | (unflagged & caught_up)
-    return long
+    owners = np.searchsorted(c.first_gaps + counts, places, "right")
+    ends, excess = c.gap_ends[places], gaps[places] - usual[owners]
+    by_tester = ~c.own_gaps[places] | (c.late[owners] > excess / 2)
+    return bursts, LongGaps(owners, ends - gaps[places] / 1000, ends, excess, by_tester)

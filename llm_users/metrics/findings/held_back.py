@@ -1,28 +1,30 @@
 """Streams that something on the way collects and passes on in bursts."""
 
-from llm_users.metrics.findings.finding import Finding, median, share, time
-from llm_users.metrics.findings.rows import Rows, pick
-from llm_users.metrics.histogram import Json
-from llm_users.metrics.hung import SILENCE_MS
+from llm_users.metrics.finding import HeldBack
+from llm_users.metrics.findings.candidate import Candidate, share, time
+from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.stats.quantiles import median
+from llm_users.metrics.summary import Summary
+from llm_users.metrics.tally.hung import SILENCE_MS
 
 LEAST_STREAMS = 3
 LEAST_SHARE = 0.05
 LEAST_DELAY_MS = 50.0
 
 
-def find(rows: Rows, summary: Json) -> Finding | None:
-    streams, held = pick(rows, rows["streamed"], "tpot"), rows.compress(rows["streamed"] & rows["held"])
+def find(rows: Rows, summary: Summary) -> Candidate | None:
+    tpots, held = rows.tpot[rows.has_gaps], rows.take(rows.held)
     # Requests that were sent into a silence may be answered in a burst, but most of those are slow.
-    silent = (summary.get("silence") or {}).get("share") or 0
-    slow = int((held["end"] - held["start"] >= SILENCE_MS).sum())
-    explained = min(1.5 * silent * len(streams), 2 * slow)
-    if len(held) < max(LEAST_STREAMS, LEAST_SHARE * len(streams), explained):
+    silent = summary.silence.share or 0
+    slow = int((held.end - held.start >= SILENCE_MS / 1000).sum())
+    explained = min(1.5 * silent * len(tpots), 2 * slow)
+    if len(held) < max(LEAST_STREAMS, LEAST_SHARE * len(tpots), explained):
         return None
-    part, burst = len(held) / len(streams), median(held["burst"]) or 0
-    waited = median(held["first"] - held["start"]) or 0
-    gap = median(held["true_gap"]) or median(streams["tpot"])
+    part, burst = len(held) / len(tpots), median(held.burst) or 0
+    waited = 1000 * (median(held.first - held.start) or 0)
+    gap = median(held.true_gap) or median(tpots)
     delay = None if gap is None else gap * (burst - 1)
-    if median(held["first_burst"]) == 1:
+    if median(held.first_burst) == 1:
         effect = f"at once, so that tokens were up to {time(delay or 0)} late"
     elif delay is None:
         effect = f"at once, so their TTFT of {time(waited)} is really the time of the whole reply"
@@ -35,4 +37,4 @@ def find(rows: Rows, summary: Json) -> Finding | None:
         f"Streams are held back on their way: in {share(part)} of them {burst:,.0f} events came {effect}. "
         "Turn off buffering and compression in proxies and gateways (nginx: proxy_buffering off)."
     )
-    return Finding("held_back", text, part * (delay or waited), {"held_share": part, "delay_ms": delay})
+    return Candidate(HeldBack(text, part, delay), part * (delay or waited))

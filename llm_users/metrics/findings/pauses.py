@@ -4,10 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import Finding, quantile, share, time
+from llm_users.metrics.finding import Pauses
+from llm_users.metrics.findings.candidate import Candidate, share, time
+from llm_users.metrics.findings.gaps import LongGaps
 from llm_users.metrics.findings.overlap import PrefillWork, ends_with_first_token
-from llm_users.metrics.findings.rows import Rows, groups, open_weight, pick
-from llm_users.metrics.histogram import Floats, Json
+from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.table import groups, open_weight
+from llm_users.metrics.stats.arrays import Floats, Mask
+from llm_users.metrics.stats.quantiles import quantile
+from llm_users.metrics.summary import Summary
+from llm_users.metrics.tally.hung import SILENCE_MS
 from llm_users.text.wording import plural
 
 LEAST_STREAMS = 3
@@ -16,9 +22,8 @@ LEAST_LOST_TO_PREFILL = 0.02
 LEAST_LOST = 0.05
 """The share of the streams' time that pauses must take, with prefill as their cause and without."""
 LEAST_UNEXPLAINED_MS = 50.0
-SILENCE_MS = 2000.0
-_OURS = 0.25
-"""A pause is ours if this share of its gaps is."""
+_BY_TESTER = 0.25
+"""A pause is put down to the tester if this share of its gaps is."""
 
 
 class Pause(NamedTuple):
@@ -29,56 +34,54 @@ class Pause(NamedTuple):
     in_prefill: bool
 
 
-def _shared(streams: Rows, gaps: Rows) -> tuple[Floats, Floats]:
+def _shared(streams: Rows, gaps: LongGaps) -> tuple[Floats, Floats]:
     """The starts and ends of the times in which most streams were in a long gap."""
     # Each gap is cut down to its excess, so that pauses with a token between them stay apart.
-    begins = (gaps["start"] + gaps["end"] - gaps["excess"]) / 2
-    times, paused = open_weight(begins, begins + gaps["excess"], np.ones(len(gaps)))
-    running = np.searchsorted(np.sort(streams["first"]), times, "right")
-    running -= np.searchsorted(np.sort(streams["last"]), times, "right")
+    begins = (gaps.start + gaps.end - gaps.excess / 1000) / 2
+    times, paused = open_weight(begins, begins + gaps.excess / 1000, np.ones(len(gaps)))
+    running = np.searchsorted(np.sort(streams.first), times, "right")
+    running -= np.searchsorted(np.sort(streams.last), times, "right")
     edges = np.diff(paused >= np.maximum(LEAST_STREAMS, SHARE_OF_STREAMS * running), prepend=False)
     return times[edges][::2], times[edges][1::2]
 
 
-class Pauses:
-    def __init__(self, summary: Json) -> None:
+class PauseFinder:
+    def __init__(self, summary: Summary) -> None:
         self.worst: Pause | None = None
-        self._had_silence = bool((summary.get("silence") or {}).get("total_s"))
+        self._had_silence = bool(summary.silence.total_s)
         self._random = np.random.default_rng(0)
         self._count = self._requests = 0
         self._in_prefill = self._by_chance = self._paused_ms = self._lost_ms = self._streamed_ms = 0.0
 
-    def add(self, rows: Rows, gaps: Rows) -> None:
-        streams = rows["streamed"] & ~rows["held"]
-        self._streamed_ms += float((rows["last"] - rows["first"])[streams & rows["measured"]].sum())
-        self._requests += int(rows["measured"].sum())
-        servers = rows["server"][gaps["row"]]
+    def add(self, rows: Rows, gaps: LongGaps) -> None:
+        streams = rows.has_gaps & ~rows.held
+        self._streamed_ms += 1000 * float((rows.last - rows.first)[streams & rows.measured].sum())
+        self._requests += int(rows.measured.sum())
+        servers = rows.server[gaps.row]
         for places in groups(servers):
-            own = rows["server"] == servers[places[0]]
-            measured = rows["measured"][gaps["row"][places]]
-            self._add_server(
-                rows.compress(own), pick(rows, own & streams, "first", "last"), gaps[places], measured
-            )
+            own = rows.server == servers[places[0]]
+            measured = rows.measured[gaps.row[places]]
+            self._add_server(rows.take(own), rows.take(own & streams), gaps.take(places), measured)
 
-    def _add_server(self, rows: Rows, streams: Rows, gaps: Rows, measured: Floats) -> None:
+    def _add_server(self, rows: Rows, streams: Rows, gaps: LongGaps, measured: Mask) -> None:
         starts, ends = _shared(streams, gaps)
         if not len(starts):
             return
-        middles = (gaps["start"] + gaps["end"]) / 2
+        middles = (gaps.start + gaps.end) / 2
         which = np.searchsorted(starts, middles, "right") - 1
         inside = (which >= 0) & (middles <= ends[which])
 
-        def total(values: Floats) -> Floats:
+        def total(values: Floats | Mask) -> Floats:
             return np.bincount(which[inside], values[inside], len(starts)).astype(float)
 
-        hit, lost = total(np.ones(len(gaps))), total(gaps["excess"] * measured)
-        lengths = total(gaps["excess"]) / np.maximum(hit, 1)
-        margin = quantile(gaps["end"] - gaps["start"] - gaps["excess"]) / 2
+        hit, lost = total(np.ones(len(gaps))), total(gaps.excess * measured)
+        lengths = total(gaps.excess) / np.maximum(hit, 1)
+        margin = quantile(gaps.end - gaps.start - gaps.excess / 1000) / 2
         in_step = ends_with_first_token(rows, starts - margin, ends + margin)
-        starts = (starts + ends - lengths) / 2
+        starts = (starts + ends - lengths / 1000) / 2
         work = PrefillWork(rows)
-        filled = in_step | work.fills(starts, lengths)
-        kept = (hit >= LEAST_STREAMS) & (lost > 0) & (total(gaps["ours"]) < _OURS * hit)
+        filled = in_step | work.fills(starts, lengths / 1000)
+        kept = (hit >= LEAST_STREAMS) & (lost > 0) & (total(gaps.by_tester) < _BY_TESTER * hit)
         if self._had_silence:
             kept &= (lengths < SILENCE_MS) | filled
         kept &= (lengths >= LEAST_UNEXPLAINED_MS) | filled
@@ -89,17 +92,17 @@ class Pauses:
         self._paused_ms += float(lengths[kept].sum())
         self._lost_ms += float(lost[kept].sum())
         # On a server that is always prefilling, any pause falls within a prefill. So try other times too.
-        tries = np.resize(lengths[kept], max(int(kept.sum()), 200))
-        drawn = streams[self._random.integers(len(streams), size=len(tries))]
-        anywhere = self._random.uniform(drawn["first"], drawn["last"])
+        tries = np.resize(lengths[kept] / 1000, max(int(kept.sum()), 200))
+        drawn = self._random.integers(len(streams), size=len(tries))
+        anywhere = self._random.uniform(streams.first[drawn], streams.last[drawn])
         self._by_chance += float(work.fills(anywhere, tries).mean() * (kept & ~in_step).sum())
         at = int(np.argmax(lengths * kept))
         pause = Pause(
-            float(lengths[at]), float(starts[at]), int(rows["server"][0]), int(hit[at]), bool(filled[at])
+            float(lengths[at]), float(starts[at]), int(rows.server[0]), int(hit[at]), bool(filled[at])
         )
         self.worst = max(pause, self.worst or pause)
 
-    def find(self) -> Finding | None:
+    def find(self) -> Candidate | None:
         if not self.worst:
             return None
         worst, count = self.worst, self._count
@@ -113,7 +116,7 @@ class Pauses:
         text = (
             f"Streams stop together: {plural(count, 'pause')} of {time(mean)} on average took {share(lost)} "
             f"of the streaming time, and the worst held {worst.streams:,} streams for {time(worst.ms)}, "
-            f"{worst.start / 1000:,.1f} s into the run. "
+            f"{worst.start:,.1f} s into the run. "
             f"{share(in_prefill).capitalize()} of them fell within other requests' prefills"
         )
         if from_prefill:
@@ -127,12 +130,13 @@ class Pauses:
                 ". Look for preemption, garbage collection or a full CPU at the server, "
                 "or for a stall in the network."
             )
-        figures: Json = {
-            "pauses": count,
-            "pause_ms": mean,
-            "worst_ms": worst.ms,
-            "lost_share": lost,
-            "prefill_share": in_prefill,
-            "cause": "prefill" if from_prefill else None,
-        }
-        return Finding("pauses", text, self._lost_ms / self._requests, figures)
+        finding = Pauses(
+            text,
+            pauses=count,
+            pause_ms=mean,
+            worst_ms=worst.ms,
+            lost_share=lost,
+            prefill_share=in_prefill,
+            cause="prefill" if from_prefill else None,
+        )
+        return Candidate(finding, self._lost_ms / self._requests)

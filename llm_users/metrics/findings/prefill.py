@@ -8,16 +8,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_users.metrics.findings.finding import quantile
-from llm_users.metrics.findings.rows import Rows, groups, open_at, pick
-from llm_users.metrics.histogram import Floats, Ints
+from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.table import Table, groups, open_at
+from llm_users.metrics.stats.arrays import Floats, Ints
+from llm_users.metrics.stats.quantiles import quantile
 
 LEAST_ROWS = 6
 LEAST_WAIT_MS = 25.0
 """Any request may wait about this long, for the step that is being decoded."""
 _MOST_ROWS = 2000
 _SLOTS_TRIED = 16
-_FITTED_TO = ("start", "first", "last", "end", "ttft", "uncached", "open")
+
+
+class _Served(Table):
+    """The columns of `Rows` that a fit needs, as it copies them several times."""
+
+    start: Floats
+    first: Floats
+    last: Floats
+    end: Floats
+    ttft: Floats
+    uncached: Floats
+    open: Ints
 
 
 class LinearFit(NamedTuple):
@@ -55,104 +67,110 @@ def fit_line(tokens: Floats, ms: Floats) -> LinearFit:
     return line._replace(spread=quantile(ms / line.at(tokens), 0.9))
 
 
-def _is_slower(tokens: Floats, ttft: Floats, calm: int, line: LinearFit) -> bool:
-    """Whether, by this line, the requests after the first `calm` took longer than those."""
+def _is_slower(tokens: Floats, ttft: Floats, unqueued: int, line: LinearFit) -> bool:
+    """Whether, by this line, the requests after the first `unqueued` took longer than those."""
     expected = line.at(tokens)
-    before, after = np.sort((ttft / expected)[:calm]), (ttft / expected)[calm:]
-    if quantile(ttft[calm:] - expected[calm:] * quantile(before)) < LEAST_WAIT_MS:
+    before, after = np.sort((ttft / expected)[:unqueued]), (ttft / expected)[unqueued:]
+    if quantile(ttft[unqueued:] - expected[unqueued:] * quantile(before)) < LEAST_WAIT_MS:
         return False
     # Mann and Whitney's test, or a difference beyond doubt.
-    above = np.searchsorted(before, after).mean() / calm
-    z = (above - 0.5) / np.sqrt((len(ttft) + 1) / (12 * calm * len(after)))
+    above = np.searchsorted(before, after).mean() / unqueued
+    z = (above - 0.5) / np.sqrt((len(ttft) + 1) / (12 * unqueued * len(after)))
     return bool(quantile(after) > (1.15 * quantile(before) if z > 2.5 else 2 * quantile(before, 0.9)))
 
 
 def _fit_least_loaded(tokens: Floats, ttft: Floats, order: Ints) -> LinearFit:
     """Take in groups of ever more loaded requests, but for those slower than their lengths can explain."""
-    calm, seen = order[:LEAST_ROWS], LEAST_ROWS
-    line = fit_line(tokens[calm], ttft[calm])
-    while seen < len(order) and len(calm) < _MOST_ROWS:
+    unqueued, seen = order[:LEAST_ROWS], LEAST_ROWS
+    line = fit_line(tokens[unqueued], ttft[unqueued])
+    while seen < len(order) and len(unqueued) < _MOST_ROWS:
         group = order[seen : seen + max(2 * LEAST_ROWS, seen // 2)]
         seen += len(group)
-        more = np.concatenate((calm, group))
+        more = np.concatenate((unqueued, group))
         both = tokens[more], ttft[more]
-        if _is_slower(*both, len(calm), line) and _is_slower(*both, len(calm), fit_line(*both)):
+        if _is_slower(*both, len(unqueued), line) and _is_slower(*both, len(unqueued), fit_line(*both)):
             continue
         # A flat line says nothing of prompts that are longer than those it was fitted to.
-        known = (tokens[group] <= tokens[calm].max()) | bool(line.slope)
+        known = (tokens[group] <= tokens[unqueued].max()) | bool(line.slope)
         waited = known & (ttft[group] > 2 * line.spread * line.at(tokens[group]) + LEAST_WAIT_MS)
-        calm = np.concatenate((calm, group[~waited]))
-        line = fit_line(tokens[calm], ttft[calm])
+        unqueued = np.concatenate((unqueued, group[~waited]))
+        line = fit_line(tokens[unqueued], ttft[unqueued])
     return line
 
 
-def _fit_slots(served: Rows) -> tuple[LinearFit, int] | None:
+class ServerFit(NamedTuple):
+    line: LinearFit
+    slots: int
+
+
+def _fit_slots(served: _Served) -> ServerFit | None:
     """The number of requests run at once that explains TTFT best, if any explains it better than no limit."""
-    served = served.take(np.argsort(served["start"], kind="stable"))
-    starts, ends, timed = served["start"], np.sort(served["end"]), ~np.isnan(served["ttft"])
-    tokens, first = served["uncached"][timed], served["first"][timed]
+    served = served.take(np.argsort(served.start, kind="stable"))
+    starts, ends, timed = served.start, np.sort(served.end), ~np.isnan(served.ttft)
+    tokens, first = served.uncached[timed], served.first[timed]
 
     def attempt(slots: int) -> tuple[float, LinearFit, Floats]:
         let_in = starts.copy()
         let_in[slots:] = np.maximum(starts[slots:], ends[: max(len(ends) - slots, 0)])
-        service = first - let_in[timed]
+        service = (first - let_in[timed]) * 1000
         line = fit_line(tokens, service)
         return float(np.abs(service - line.at(tokens)).mean()), line, service
 
-    decoding = int(open_at(first, served["last"][timed]).max())
-    tried = range(decoding, min(decoding + _SLOTS_TRIED, int(served["open"].max())))
+    decoding = int(open_at(first, served.last[timed]).max())
+    tried = range(decoding, min(decoding + _SLOTS_TRIED, int(served.open.max())))
     attempts = {slots: attempt(slots) for slots in tried}
     if not attempts:
         return None
     slots = min(attempts, key=lambda slots: attempts[slots][0])
     loss, line, service = attempts[slots]
-    expected, ttft = line.at(tokens), served["ttft"][timed]
+    expected, ttft = line.at(tokens), served.ttft[timed]
     fits = quantile(np.abs(service / expected - 1), 0.8) < 0.6
     # Where prefill itself varies much, it is enough that those let in at once were far quicker than the rest.
     at_once = ttft - service < LEAST_WAIT_MS
     if not fits and at_once.any() and not at_once.all():
         quick, slow = quantile((ttft / expected)[at_once]), quantile((ttft / expected)[~at_once], 0.25)
         fits = quick < 2 and slow > 2.5 * quick and quantile(service, 0.05) > 0
-    return (line, slots) if fits and loss < 0.8 * attempt(len(served))[0] else None
+    return ServerFit(line, slots) if fits and loss < 0.8 * attempt(len(served))[0] else None
 
 
-def _fit(served: Rows) -> tuple[LinearFit, int] | None:
-    timed = served.compress(~np.isnan(served["ttft"]))
+def _fit(served: _Served) -> ServerFit | None:
+    timed = served.take(~np.isnan(served.ttft))
     if len(timed) < LEAST_ROWS:
         return None
-    tokens, ttft = timed["uncached"], timed["ttft"]
+    tokens, ttft = timed.uncached, timed.ttft
     # A request waits for a slot, or for the prefills ahead of it.
-    loads = timed["open"], open_at(timed["start"], timed["first"])
+    loads = timed.open, open_at(timed.start, timed.first)
     lines = [_fit_least_loaded(tokens, ttft, np.lexsort(keys)) for keys in (loads, loads[::-1])]
-    calm = min(lines, key=lambda line: (not line.slope, line.at(tokens).mean()))
+    unqueued = min(lines, key=lambda line: (not line.slope, line.at(tokens).mean()))
     limited = _fit_slots(served)
     if limited:
-        # The calm requests are few, so their line is the less certain, unless it alone has a slope.
-        margin = 0.67 if calm.slope and not limited[0].slope else 1.5
-        if limited[0].at(tokens).mean() < margin * calm.at(tokens).mean():
+        # Few requests did not queue, so their line is the less certain, unless it alone has a slope.
+        margin = 0.67 if unqueued.slope and not limited.line.slope else 1.5
+        if limited.line.at(tokens).mean() < margin * unqueued.at(tokens).mean():
             return limited
-    return calm, 0
+    return ServerFit(unqueued, 0)
 
 
-class Prefill:
-    """Each server's line. A window of constant overload has no calm requests, and keeps the line before."""
+class PrefillFits:
+    """Each server's line. A window in which every request queued keeps the line of the one before."""
 
     def __init__(self) -> None:
-        self._fits: dict[int, tuple[LinearFit, int]] = {}
+        self._fits: dict[int, ServerFit] = {}
 
     def split(self, rows: Rows) -> None:
         """Fill in `open`, `slots`, `prefill`, `spread`, `slope` (if it is well known) and `slope_limit`."""
-        for own in groups(rows["server"]):
-            rows["open"][own] = open_at(rows["start"][own], rows["end"][own])
-            server, tokens = int(rows["server"][own[0]]), rows["uncached"][own]
-            served = pick(rows, (rows["server"] == server) & rows["served"], *_FITTED_TO)
+        every = _Served(rows.start, rows.first, rows.last, rows.end, rows.ttft, rows.uncached, rows.open)
+        for own in groups(rows.server):
+            rows.open[own] = open_at(rows.start[own], rows.end[own])
+            server, tokens = int(rows.server[own[0]]), rows.uncached[own]
+            served = every.take(own[rows.served[own]])
             fit, before = _fit(served), self._fits.get(server)
-            if before and (not fit or fit[0].at(tokens).mean() > 1.5 * before[0].at(tokens).mean()):
+            if before and (not fit or fit.line.at(tokens).mean() > 1.5 * before.line.at(tokens).mean()):
                 fit = before
             if not fit:
                 continue
-            line, rows["slots"][own] = self._fits[server] = fit
-            rows["prefill"][own], rows["spread"][own] = line.at(tokens), line.spread
-            rows["slope"][own] = line.slope if line.slope > 5 * line.slope_error else np.nan
+            line, rows.slots[own] = self._fits[server] = fit
+            rows.prefill[own], rows.spread[own] = line.at(tokens), line.spread
+            rows.slope[own] = line.slope if line.slope > 5 * line.slope_error else np.nan
             most = line.slope or 2 * line.slope_error
-            rows["slope_limit"][own] = np.minimum(most, line.at(tokens) / np.maximum(tokens, 1))
+            rows.slope_limit[own] = np.minimum(most, line.at(tokens) / np.maximum(tokens, 1))

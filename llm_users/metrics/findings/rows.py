@@ -1,16 +1,15 @@
-"""Records as rows of numbers, in windows and a sample of bounded size. Times are ms into the load."""
+"""The tally's columns of many records, in windows and a sample of bounded size."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import asdict
 
 from llm_users.config import Config
 from llm_users.datatypes.record import TOUCHED_MS, Record
-from llm_users.metrics.columns import fields_of, table_of
-from llm_users.metrics.findings.gaps import read_gaps
-from llm_users.metrics.histogram import Floats, Ints, Mask
+from llm_users.metrics.findings.gaps import Bursts, LongGaps, read_gaps
+from llm_users.metrics.stats.arrays import Floats, Ints, Mask
+from llm_users.metrics.tally.columns import Columns
 
 WINDOW_ROWS = 50_000
 WINDOW_GAPS = 500_000
@@ -18,32 +17,41 @@ SAMPLE_ROWS = 50_000
 _BATCH_ROWS = 500
 _BATCH_BYTES = 1 << 18
 
-Rows = NDArray[Any]
-"""Many are picked with `take` and `compress`, as indexing copies a field at a time."""
 
-_COPIED = {
-    "stage": "stage",
-    "ttft": "ttft_ms",
-    "tpot": "tpot_ms",
-    "e2e": "e2e_ms",
-    "input": "input_tokens",
-    "output": "output_tokens",
-    "cached": "cached_tokens",
-    "ideal": "ideal_cached_tokens",
-    "age_s": "prefix_age_s",
-}
-_FITTED = ("prefill", "spread", "slope", "slope_limit")  # see prefill.py
-# NaN is unknown. `ttft`, `tpot` and `e2e` are known only for successes that we timed well.
-ROW = np.dtype(
-    [
-        *((name, np.intp) for name in ("server", "target", "open", "slots")),
-        *((name, bool) for name in ("measured", "served", "streamed", "held")),
-        *((name, float) for name in (*_COPIED, "uncached", "start", "first", "last", "end")),
-        *((name, float) for name in ("burst", "first_burst", "true_gap")),  # see gaps.py
-        *((name, float) for name in _FITTED),
-    ]
-)
-_NUMBERS = (*_COPIED.values(), "start", "late_ms", "warmup", "probe")
+class Rows(Bursts):
+    """A row for each request, with the names and the units of `Columns`. NaN is unknown."""
+
+    server: Ints
+    target: Ints
+    stage: Floats
+    measured: Mask
+    served: Mask
+    has_gaps: Mask
+    start: Floats
+    first: Floats
+    """Unknown for a reply that was not streamed."""
+    last: Floats
+    end: Floats
+    ttft: Floats
+    tpot: Floats
+    e2e: Floats
+    """These three are known only for successes that the tester timed well."""
+    input: Floats
+    output: Floats
+    cached: Floats
+    uncached: Floats
+    ideal: Floats
+    prefix_age_s: Floats
+    # `PrefillFits.split` fills in the rest.
+    open: Ints
+    """The requests that were open on its server when it started."""
+    slots: Ints
+    """How many its server runs at once, or 0 if no limit shows."""
+    prefill: Floats
+    spread: Floats
+    slope: Floats
+    """Prefill's milliseconds for each token, where that is well known."""
+    slope_limit: Floats
 
 
 class Servers:
@@ -75,59 +83,31 @@ class Servers:
         return self._servers[number, url], number
 
 
-def groups(numbers: Ints) -> list[Ints]:
-    """For each value, the places that hold it."""
-    return [np.flatnonzero(numbers == number) for number in np.flatnonzero(np.bincount(numbers))]
-
-
-def open_at(starts: Floats, ends: Floats) -> Ints:
-    """For each span, how many had begun and not ended at its start, itself included."""
-    order = np.argsort(starts, kind="stable")
-    counts = np.empty(len(starts), np.intp)
-    counts[order] = np.arange(1, len(starts) + 1) - np.searchsorted(np.sort(ends), starts[order], "right")
-    return np.maximum(counts, 1)
-
-
-def open_weight(starts: Floats, ends: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """Sorted times, and the total weight of the spans that are open after each."""
-    times = np.concatenate((starts, ends))
-    order = np.argsort(times, kind="stable")
-    return times[order], np.cumsum(np.concatenate((weights, -weights))[order])
-
-
-def windows(batches: Iterable[Sequence[Record]], servers: Servers) -> Iterator[tuple[Rows, Rows]]:
+def windows(batches: Iterable[Sequence[Record]], servers: Servers) -> Iterator[tuple[Rows, LongGaps]]:
     """Rows, and the long gaps of their streams."""
     tables: list[Rows] = []
-    long_gaps: list[Rows] = []
+    long_gaps: list[LongGaps] = []
+
+    def window() -> tuple[Rows, LongGaps]:
+        """Empties the lists, so that a window is held only once."""
+        joined = Rows.joined(tables), LongGaps.joined(long_gaps)
+        del tables[:], long_gaps[:]
+        return joined
+
     count = gap_count = 0
-    origin = None
+    began = None
     for records in _rebatch(batches):
-        origin = records[0].start - records[0].elapsed if origin is None else origin
-        rows, gaps = _rows(records, servers, origin)
-        gaps["row"] += count
+        began = records[0].start - records[0].elapsed if began is None else began
+        rows, gaps = _rows(Columns(records, began), servers)
+        gaps.row += count
         tables.append(rows)
         long_gaps.append(gaps)
         count, gap_count = count + len(rows), gap_count + len(gaps)
         if count >= WINDOW_ROWS or gap_count >= WINDOW_GAPS:
-            yield _joined(tables), _joined(long_gaps)
+            yield window()
             count = gap_count = 0
     if tables:
-        yield _joined(tables), _joined(long_gaps)
-
-
-def _joined(tables: list[Rows]) -> Rows:
-    """Empties the list, so that a window is held only once."""
-    joined = np.concatenate(tables)
-    tables.clear()
-    return joined
-
-
-def pick(rows: Rows, which: Mask, *fields: str) -> Rows:
-    """A copy of some rows with only those fields, which is far smaller and quicker than one with all."""
-    picked = np.empty(np.count_nonzero(which), [(name, ROW[name]) for name in fields])
-    for name in fields:
-        picked[name] = rows[name][which]
-    return picked
+        yield window()
 
 
 def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
@@ -146,39 +126,61 @@ def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
         yield records
 
 
-def _rows(records: list[Record], servers: Servers, origin: float) -> tuple[Rows, Rows]:
-    rows, fields = np.zeros(len(records), ROW), fields_of(records)
-    *copied, start, late, warmup, probe = table_of(fields, _NUMBERS)
-    for name, column in zip(_COPIED, copied, strict=True):
-        rows[name] = column
-    rows["server"], rows["target"] = zip(*map(servers.of, records), strict=True)
-    ok = np.array([status == "ok" for status in fields["status"]])
-    rows["measured"] = (warmup == 0) & (probe == 0)
-    rows["served"] = ok | ~np.isnan(rows["ttft"])
-    rows["uncached"] = np.fmax(rows["input"] - np.fmax(rows["cached"], 0), 0)
-    rows["start"] = (start - origin) * 1000
-    rows["first"], rows["end"] = rows["start"] + rows["ttft"], rows["start"] + rows["e2e"]
-    gaps = read_gaps(fields, rows)
-    for name in ("ttft", "tpot", "e2e"):
-        span = rows["last"] - rows["first"] if name == "tpot" else rows[name]
-        spoiled = ~ok | (late > np.fmax(TOUCHED_MS, span / 10)) | (rows["held"] & (name != "e2e"))
-        rows[name][spoiled] = np.nan
-    for name in _FITTED:
-        rows[name] = np.nan
-    return rows, gaps
+def _rows(c: Columns, servers: Servers) -> tuple[Rows, LongGaps]:
+    count, has_gaps = len(c.records), c.streamed & (c.gap_counts > 0)
+    bursts, long_gaps = read_gaps(c, has_gaps)
+    server, target = np.array(list(map(servers.of, c.records)), np.intp).T
+
+    def if_timed_well(figure: Floats, span: Floats, spoiled: Mask | bool) -> Floats:
+        return np.where(~c.ok | (c.late > np.fmax(TOUCHED_MS, span / 10)) | spoiled, np.nan, figure)
+
+    rows = Rows(
+        **asdict(bursts),
+        server=server,
+        target=target,
+        stage=c.column("stage"),
+        measured=c.measured & ~c.probe,
+        served=c.ok | c.streamed,
+        has_gaps=has_gaps,
+        start=c.start,
+        first=np.where(c.streamed, c.first, np.nan),
+        last=np.where(c.streamed, c.last, np.nan),
+        end=c.end,
+        ttft=if_timed_well(c.ttft, c.ttft, bursts.held),
+        tpot=if_timed_well(c.tpot, (c.last - c.first) * 1000, bursts.held),
+        e2e=if_timed_well(c.e2e, c.e2e, False),
+        input=c.input,
+        output=c.output,
+        cached=c.cached,
+        uncached=np.fmax(c.input - np.fmax(c.cached, 0), 0),
+        ideal=c.ideal,
+        prefix_age_s=c.prefix_age_s,
+        open=np.zeros(count, np.intp),
+        slots=np.zeros(count, np.intp),
+        prefill=np.full(count, np.nan),
+        spread=np.full(count, np.nan),
+        slope=np.full(count, np.nan),
+        slope_limit=np.full(count, np.nan),
+    )
+    return rows, long_gaps
 
 
 class RowSample:
     """An even sample, in the order of arrival. The same records give the same sample."""
 
     def __init__(self) -> None:
-        self.rows: Rows = np.zeros(0, ROW)
+        self.rows: Rows | None = None
         self._keys: Floats = np.zeros(0)
         self._random = np.random.default_rng(0)
 
     def add(self, rows: Rows) -> None:
         keys = np.concatenate((self._keys, self._random.random(len(rows))))
         kept = np.sort(np.argsort(keys)[:SAMPLE_ROWS])
-        self.rows, self._keys = np.concatenate((self.rows, rows)) if len(self.rows) else rows, keys[kept]
-        if len(kept) < len(keys):
-            self.rows = self.rows.take(kept)
+        if self.rows:
+            earlier = kept < len(self.rows)
+            self.rows = Rows.joined(
+                [self.rows.take(kept[earlier]), rows.take(kept[~earlier] - len(self.rows))]
+            )
+        else:
+            self.rows = rows if len(kept) == len(rows) else rows.take(kept)
+        self._keys = keys[kept]

@@ -16,8 +16,8 @@ from locust.runners import STATE_RUNNING, STATE_SPAWNING
 from llm_users.clients.detect import api_hint
 from llm_users.config import Config
 from llm_users.errors import Exit, InputError
-from llm_users.metrics import exit_status
-from llm_users.metrics.search import Search, search_status
+from llm_users.metrics.answers.search import Search, SearchResult
+from llm_users.metrics.summary import Summary
 from llm_users.plugin import locust_compat, system
 from llm_users.plugin.llm_user import LLMUser, is_llm_user
 from llm_users.plugin.master.first_replies import NoSuchRoute
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Display(Protocol):
     def error(self, message: str) -> None: ...
     def progress(self, run: Run) -> AbstractContextManager[None]: ...
-    def summary(self, summary: dict[str, Any], path: Path, search: dict[str, Any] | None) -> None: ...
+    def summary(self, summary: Summary, path: Path, search: SearchResult | None) -> None: ...
 
 
 class Master:
@@ -217,7 +217,7 @@ class Master:
         if life.problem:
             self._terminal.error(f"{life.problem} The results so far are in {run.folder.path}.")
             return
-        self._exit_status = search_status(run.search) if run.search else exit_status(summary)
+        self._exit_status = run.search.exit_status if run.search else summary.outcome.status
         self._terminal.summary(summary, run.folder.path, run.search)
 
     def _stop_locust(self, life: Lifecycle) -> None:

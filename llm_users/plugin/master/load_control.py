@@ -11,7 +11,7 @@ from locust.env import Environment
 from llm_users.config import Stage
 from llm_users.datatypes.run_info import Phase
 from llm_users.errors import InputError
-from llm_users.metrics.search import Search
+from llm_users.metrics.answers.search import Search
 from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.lifecycle import Ending, State
@@ -256,9 +256,9 @@ class LoadController:
             if self._life.ending:
                 return
             figures = run.tally.stage(len(run.info.stages) - 1)
-            logger.info("%s: %s", figures["load"], search.observe(figures))
+            logger.info("%s: %s", figures.load, search.observe(figures))
             self._set_users(None, 0)
-            self._wait_for_empty_queue(figures["requests"]["cut_off"])
+            self._wait_for_empty_queue(figures.requests.cut_off)
             if self._life.ending or not self._add_step(self._soon()):
                 return
             run.publish()
@@ -283,7 +283,7 @@ class LoadController:
         gevent.sleep(_LEAD)
         while cut_off and samples and run.now() - began < self._load.drain and not self._life.ending:
             latest = samples[-len(run.config.target.urls) :]
-            if all(sample["time"] > began and not sample["queue"] for sample in latest):
+            if all(sample.time > began and not sample.queue for sample in latest):
                 return
             self._life.enter(State.DRAINING, "the server's queue")
             gevent.sleep(_POLL)

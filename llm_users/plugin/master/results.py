@@ -11,15 +11,18 @@ from gevent.lock import Semaphore
 from llm_users import __version__
 from llm_users.datatypes.record import Flow, Record
 from llm_users.datatypes.run_info import RunInfo
-from llm_users.metrics import Tally
+from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.server import ServerSample, cached_share
+from llm_users.metrics.summary import DEFINITIONS, Summary
+from llm_users.metrics.tally import Tally
 from llm_users.plugin.master.preparation import Prepared
 from llm_users.plugin.master.workers import Workers
 from llm_users.plugin.messages import LOCAL, Batch
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.system import off_loop, return_memory, yield_to_loop
-from llm_users.reports.folder import ResultsFolder
-from llm_users.reports.server_metrics import cached_share
+from llm_users.reports import build
+from llm_users.reports.folder.write import ResultsFolder
 from llm_users.workload.prefixes import PrefixTree
 
 _BATCH = 900
@@ -41,7 +44,7 @@ class Results:
         self._prepared, self._schedule, self._workers = prepared, schedule, workers
         self.folder = ResultsFolder.create(settings.out, prepared.config)
         self.info = RunInfo(
-            definitions=2,
+            definitions=DEFINITIONS,
             version=__version__,
             start=schedule.start,
             measured_from=schedule.measured_from,
@@ -51,7 +54,7 @@ class Results:
             allow_untrusted=settings.allow_untrusted,
         )
         self._tally = Tally(prepared.config, self.info)
-        self.server_samples: list[dict[str, Any]] = []
+        self.server_samples: list[ServerSample] = []
         self._untallied: list[Record] = []
         self._flows: list[Flow] = []
         self._prefixes = PrefixTree()
@@ -74,7 +77,7 @@ class Results:
         if len(self._untallied) + len(self._flows) >= _BATCH and not self._tallying.locked():
             self._spawn(self._catch_up)
 
-    def add_sample(self, sample: dict[str, Any]) -> None:
+    def add_sample(self, sample: ServerSample) -> None:
         self.server_samples.append(sample)
         self.folder.append_server(sample)
 
@@ -102,11 +105,11 @@ class Results:
         info.warnings = warnings + self._prepared.source.warnings_of(begun)
         self.folder.save_run(info)
 
-    def finish(self, search: dict[str, Any] | None) -> dict[str, Any]:
+    def finish(self, search: SearchResult | None) -> Summary:
         """Write the reports, and give the summary."""
         tally, self._prefixes = self.tally(), PrefixTree()  # The findings need its memory.
         self.info.server_cached_share = cached_share(self.server_samples, self.info.measured_from)
         return_memory()
-        write = partial(self.folder.finish, tally, search)
+        write = partial(build.finish, self.folder, tally, search)
         # The findings read every record again, and workers and pages must be answered meanwhile.
-        return off_loop(write) if tally.counts["sent"] > _LONG_RUN else write()
+        return off_loop(write) if tally.counts.sent > _LONG_RUN else write()

@@ -13,8 +13,9 @@ from gevent.event import Event
 from gevent.pool import Group
 
 from llm_users.errors import InputError
-from llm_users.metrics import Tally
-from llm_users.metrics.search import Search
+from llm_users.metrics.answers.search import Search, SearchResult
+from llm_users.metrics.summary import Summary
+from llm_users.metrics.tally import Tally
 from llm_users.plugin import messages
 from llm_users.plugin.master.dealer import Dealer
 from llm_users.plugin.master.first_replies import FirstReplies
@@ -55,8 +56,8 @@ class Run:
         self.schedule = Schedule()
         self.running = False
         """From the start of the load until the results are written."""
-        self.summary: dict[str, Any] | None = None
-        self.search: dict[str, Any] | None = None
+        self.summary: Summary | None = None
+        self.search: SearchResult | None = None
         self.users: int | None = None
         """The number of users that is asked for now; None in an open loop."""
         self.tokens_arrived = 0.0
@@ -209,7 +210,7 @@ class Run:
     def awaited(self) -> list[WorkerState]:
         return [worker for worker in self.workers.not_drained(self._drains) if worker.connected]
 
-    def finish(self, search: Search | None) -> dict[str, Any]:
+    def finish(self, search: Search | None) -> Summary:
         """After the last drain: write the results, and give the summary."""
         self._fleet.listeners.clear()
         self._greenlets.kill()

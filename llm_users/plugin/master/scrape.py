@@ -10,7 +10,7 @@ from llm_users.clients import fetch
 from llm_users.config import Target
 from llm_users.config.secrets import filled_url
 from llm_users.errors import InputError
-from llm_users.reports.server_metrics import MetricsParser, Sample
+from llm_users.metrics.server import MetricsParser, ServerSample
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ SHARE_OF_LOOP = 0.005
 class Scraper:
     """Reads the page at `url` for one replica, `target`. A failure is logged once; the run goes on."""
 
-    def __init__(self, target: Target, url: str, on_sample: Callable[[Sample], None]) -> None:
+    def __init__(self, target: Target, url: str, on_sample: Callable[[ServerSample], None]) -> None:
         self._target, self._url, self._on_sample = target, url, on_sample
         self._parser = MetricsParser(triton_schedules=not target.description.streams)
         self._pause = INTERVAL
@@ -45,10 +45,10 @@ class Scraper:
             if status != 200:
                 raise InputError(f"it answered with status {status}")
             cpu = time.thread_time()
-            figures = self._parser.read(body)
+            sample = self._parser.read(body, round(time.time(), 3), target.url)
             self._pause = max(INTERVAL, (time.thread_time() - cpu) / SHARE_OF_LOOP)
-            if any(value is not None for value in figures.values()):
-                self._on_sample({"time": round(time.time(), 3), "url": target.url, **figures})
+            if not sample.is_empty:
+                self._on_sample(sample)
             elif target.metrics_url:
                 raise InputError("its page holds no queue, batch or cache metric that we know")
         except Exception as error:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from llm_users.config import Config, parse_setting
 from llm_users.config.usable import can_use, why_unmeasurable
+from llm_users.datatypes.figures import BOUNDED, FIGURES
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Fix, InputError, rename_keys
+from llm_users.text.wording import capitalized
 
 
 class Field(NamedTuple):
@@ -26,7 +28,16 @@ class Field(NamedTuple):
 
 _LENGTH = "A number, or {dist: normal, mean: 550, stddev: 150}"
 _SWEEP = "Or a sweep: 1, 4, 16"
-_BOUND = "800, or {p95: 800, p99: 2000}"
+BOUND_FIELDS = {figure: f"llm_{figure.removesuffix('_ms')}" for figure in BOUNDED}
+"""The name of the field for each figure that an SLO can bound."""
+
+
+def _bound_field(name: str) -> Field:
+    figure = FIGURES[name]
+    label = f"{figure.form_label or capitalized(figure.label)} ({figure.unit})"
+    return Field(BOUND_FIELDS[name], label, f"slo.{name}", "no bound", figure.form_hint)
+
+
 FIELDS = {
     field.name: field
     for field in (
@@ -53,12 +64,7 @@ FIELDS = {
         Field("llm_image_width", "Image width", "workload.images.width", "512"),
         Field("llm_image_height", "Image height", "workload.images.height", "512"),
         Field("llm_audio", "Audio length", "workload.audio.seconds", unit="s"),
-        Field("llm_ttft", "TTFT (ms)", "slo.ttft_ms", "no bound", _BOUND),
-        Field("llm_tpot", "TPOT (ms)", "slo.tpot_ms", "no bound"),
-        Field("llm_e2e", "End to end (ms)", "slo.e2e_ms", "no bound"),
-        Field("llm_first_answer", "First answer (ms)", "slo.first_answer_ms", "no bound", "After reasoning"),
-        Field("llm_itl", "ITL (ms)", "slo.itl_ms", "no bound"),
-        Field("llm_flow", "Flow (ms)", "slo.flow_ms", "no bound", "A whole flow of the locustfile"),
+        *map(_bound_field, BOUNDED),
         Field("llm_attainment", "Attainment", "slo.attainment", "99%", "Share within the bounds", unit="%"),
         Field(
             "llm_max_error_rate", "Error rate", "slo.max_error_rate", "0%", "Share that may fail", unit="%"

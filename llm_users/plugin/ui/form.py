@@ -18,12 +18,11 @@ from llm_users.datatypes.api import api_names
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings, UserClass
 from llm_users.plugin.ui import fields, load_choice
-from llm_users.plugin.ui.fields import FIELDS
+from llm_users.plugin.ui.fields import BOUND_FIELDS, FIELDS
 
 NAMES = ("llm_config", "llm_load", *FIELDS)
 _NO_FILE = "(none)"
 _NO_URL = "http://unnamed.invalid"
-_BOUNDS = ("llm_ttft", "llm_tpot", "llm_e2e", "llm_first_answer", "llm_itl", "llm_flow")
 
 
 @dataclass
@@ -148,8 +147,9 @@ def _offer(filled: FilledForm, config: Config, classes: Sequence[UserClass], sha
         "llm_image_width": offered.get("llm_images"),
         "llm_image_height": offered.get("llm_images"),
         "llm_speed": config.workload.trace,
-        "llm_flow": config.slo.flow_ms or any(each._has_tasks() for each in classes),
-        "llm_attainment": any(map(offered.get, _BOUNDS)) or any(s.slo for s in config.workload.scenarios),
+        "llm_flow": config.slo.bound("flow_ms") or any(each._has_tasks() for each in classes),
+        "llm_attainment": any(map(offered.get, BOUND_FIELDS.values()))
+        or any(s.slo for s in config.workload.scenarios),
     }
     filled.offered = {name: text for name, text in offered.items() if needs.get(name, True)}
     notes = [f"From the config's {part}: {', '.join(labels)}." for part, labels in elsewhere.items()]

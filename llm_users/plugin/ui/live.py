@@ -6,7 +6,6 @@ watching, and every viewer gets the same encoded answer.
 
 import copy
 import logging
-from typing import Any
 
 import gevent
 import msgspec
@@ -15,14 +14,32 @@ from llm_users.config import dump_config
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.ui import pages
-from llm_users.reports import headline, html, html_live, prometheus, tables
-from llm_users.reports.groups import lead_of
+from llm_users.reports.exports import prometheus
+from llm_users.reports.html import live as live_page
+from llm_users.reports.html import pages as report_pages
+from llm_users.reports.html.chart import Chart
+from llm_users.reports.live import WINDOW, Reading, TokenRate, has_output, server_load
+from llm_users.reports.text import headline, tables
+from llm_users.reports.text.groups import lead_of
 
 logger = logging.getLogger(__name__)
 
 _TICK = 1.0
 _YIELD = 0.002
 """A pause between slices of work, in which the loop reads the tokens that have come meanwhile."""
+
+
+class _PageState(msgspec.Struct):
+    """What assets/live.js shows. `top` and `failures` are HTML."""
+
+    run: float
+    running: bool
+    title: str
+    facts: str
+    rate: float | None
+    top: str
+    failures: str
+    charts: list[Chart]
 
 
 class Monitor:
@@ -33,8 +50,8 @@ class Monitor:
         self._follow(None)
 
     def _follow(self, run: Run | None) -> None:
-        self._run, self._history, self._arrivals = run, html_live.History(), html_live.TokenRate()
-        self._reading: html_live.Reading | None = None
+        self._run, self._history, self._arrivals = run, live_page.History(), TokenRate()
+        self._reading: Reading | None = None
         self._state: bytes | None = None
 
     def run(self) -> Run | None:
@@ -55,19 +72,21 @@ class Monitor:
     def refresh(self) -> None:
         self._state = None
 
-    def _read(self, run: Run) -> html_live.Reading:
+    def _read(self, run: Run) -> Reading:
         now = run.now()
         elapsed = now - run.info.start
-        self._reading = {
-            **run.tally.recent(html_live.WINDOW),
-            **html_live.server_figures(run.server_samples, now),
-            "health": run.tally.generator(),
-            "in_flight": run.in_flight,
-            "cpu": run.cpu,
-            "silent_s": run.silent_s,
-        }
-        if html_live.has_output(run.config):
-            self._reading["output_tokens_per_s"] = self._arrivals.add(elapsed, run.tokens_arrived)
+        self._reading = Reading(
+            recent=run.tally.recent(WINDOW),
+            server=server_load(run.server_samples, now),
+            generator=run.tally.generator(),
+            in_flight=run.in_flight,
+            cpu=run.cpu,
+            silent_s=run.silent_s,
+        )
+        if has_output(run.config):
+            self._reading.recent.throughput.output_tokens_per_s = self._arrivals.add(
+                elapsed, run.tokens_arrived
+            )
         if elapsed > 0:
             self._history.add(elapsed, self._reading)
         return self._reading
@@ -83,8 +102,8 @@ class Monitor:
         """The verdict, the findings and the warnings; during a run, the warnings so far."""
         if run.summary:
             return pages.outcome(run.summary, run.search)
-        health = self._reading["health"] if self._reading and run is self._run else {}
-        return pages.warnings([text for text in (health.get("message"), *run.info.warnings) if text])
+        message = self._reading.generator.message if self._reading and run is self._run else None
+        return pages.warnings([text for text in (message, *run.info.warnings) if text])
 
     def state(self) -> bytes:
         run = self.run()
@@ -92,27 +111,27 @@ class Monitor:
             self._state = msgspec.json.encode(self._describe(run) if run else {"run": None})
         return self._state
 
-    def _describe(self, run: Run) -> dict[str, Any]:
+    def _describe(self, run: Run) -> _PageState:
         tiles, scope = [], ""
         if run.running:
             reading = self._reading or self._read(run)
-            tiles = html_live.tiles(reading, run.config, run.tally.counts, reading["health"])
+            tiles = live_page.tiles(reading, run.config, run.tally.counts)
         elif run.summary:
             tiles, scope = headline.tiles(run.summary, run.search), lead_of(run.summary, run.search).scope
-        config, parts = run.config, vars(html.templates().get_template("parts.html").module)
+        config, parts = run.config, vars(report_pages.templates().get_template("parts.html").module)
         model = [config.target.model] if config.label and config.target.model else []
-        return {
-            "run": run.info.start,
-            "running": run.running,
-            "title": config.label or config.target.model or "Live run",
-            "facts": " · ".join([*model, config.target.api, *config.target.urls]),
-            "rate": run.rate if run.running else None,
-            "top": self.outcome(run) + str(parts["top"](None, "", [], tiles, scope=scope)),
-            "failures": str(
-                parts["section"]("Failures", tables.failures(run.tally.errors, run.tally.counts))
+        return _PageState(
+            run=run.info.start,
+            running=run.running,
+            title=config.label or config.target.model or "Live run",
+            facts=" · ".join([*model, config.target.api, *config.target.urls]),
+            rate=run.rate if run.running else None,
+            top=self.outcome(run) + str(parts["top"](None, "", [], tiles, scope=scope)),
+            failures=str(
+                parts["section"]("Failures", tables.failures(run.tally.errors, run.tally.counts, {}))
             ),
-            "charts": html_live.charts(self._history, config, run.info),
-        }
+            charts=live_page.charts(self._history, config, run.info),
+        )
 
 
 def report_so_far(run: Run) -> str:
@@ -122,12 +141,12 @@ def report_so_far(run: Run) -> str:
     tally.run = msgspec.structs.replace(run.info, status="interrupted", measured_to=end if over else None)
     summary = tally.summary()
     if run.running:
-        summary["verdict"] = "The run is still going: these are the figures of the requests that have ended."
-        summary["status"] = "running"
+        summary.verdict = "The run is still going: these are the figures of the requests that have ended."
+        summary.status = "running"
     gevent.sleep(_YIELD)
     charts = tally.charts()
     gevent.sleep(_YIELD)
     config = dump_config(run.config)
     gevent.sleep(_YIELD)
-    source = html.Source(run.folder.path, run.config, run.info.command)
-    return html.render(summary, charts, config, list(run.server_samples), source=source)
+    source = report_pages.Source(run.folder.path, run.config, run.info.command)
+    return report_pages.render(summary, charts, config, list(run.server_samples), source=source)

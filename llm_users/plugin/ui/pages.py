@@ -6,36 +6,38 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader
 
-from llm_users.reports import headline, html
+from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.summary import Summary
+from llm_users.reports.html.pages import ASSETS, templates
+from llm_users.reports.text import headline
 
 _ASSETS = Path(__file__).with_name("assets")
 
 
 @cache
 def _templates() -> Environment:
-    loader = ChoiceLoader([FileSystemLoader(_ASSETS), FileSystemLoader(html.ASSETS)])
-    return html.templates().overlay(loader=loader, cache_size=50)
+    loader = ChoiceLoader([FileSystemLoader(_ASSETS), FileSystemLoader(ASSETS)])
+    return templates().overlay(loader=loader, cache_size=50)
 
 
 def compile_all() -> None:
     """Compiling a template takes many milliseconds, which must not fall inside a run."""
     for name in ("outcome.html", "results.html"):
         _templates().get_template(name)
-    html.templates().get_template("report.html")
+    templates().get_template("report.html")
 
 
 def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)
 
 
-def outcome(summary: dict[str, Any], search: dict[str, Any] | None) -> str:
-    verdict = (search or summary)["verdict"]
+def outcome(summary: Summary, search: SearchResult | None) -> str:
     return render(
         "outcome.html",
-        verdict=verdict,
-        outcome=headline.outcome(summary, search),
+        verdict=(search or summary).verdict,
+        badge=headline.badge(summary, search),
         findings=headline.findings(summary),
-        warnings=[text for text in headline.warnings(summary, search) if text not in verdict],
+        warnings=headline.warnings(summary, search),
     )
 
 

@@ -1,6 +1,5 @@
 """The results folders of this process: listing them, handing out their files, and comparing them."""
 
-import json
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from gevent import subprocess
 from gevent.lock import Semaphore
 
 from llm_users.errors import InputError
-from llm_users.reports import headline
-from llm_users.reports.files import DATA, REPORT
+from llm_users.reports.folder.files import DATA, REPORT
+from llm_users.reports.folder.load import read_search, stored_summary
+from llm_users.reports.text import headline
 from llm_users.text.wording import number
 
 _COMPARE_SECONDS = 120
@@ -44,17 +44,18 @@ class Row(TypedDict):
 @cache
 def row(folder: Path) -> Row:
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        search = json.loads((folder / "search.json").read_bytes()) if "search.json" in files(folder) else None
-    except (OSError, ValueError):
+        summary, search = stored_summary(folder), read_search(folder)
+    except InputError:
+        summary = None
+    if summary is None:
         verdict = "Its summary cannot be read."
         return {"name": folder.name, "facts": "", "verdict": verdict, "tone": "warn", "files": files(folder)}
-    began = datetime.fromtimestamp(summary["start"], UTC).strftime("%H:%M:%S UTC")
+    began = datetime.fromtimestamp(summary.start, UTC).strftime("%H:%M:%S UTC")
     return {
-        "name": summary.get("label") or folder.name,
-        "facts": f"{began} · {summary['target']['api']} · {'a search' if search else summary['load']}",
-        "verdict": (search or summary)["verdict"],
-        "tone": headline.outcome(summary, search).tone,
+        "name": summary.label or folder.name,
+        "facts": f"{began} · {summary.target.api} · {'a search' if search else summary.load}",
+        "verdict": (search or summary).verdict,
+        "tone": headline.badge(summary, search).tone,
         "files": files(folder),
     }
 

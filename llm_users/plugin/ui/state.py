@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llm_users.plugin.master.lifecycle import State, Status
 from llm_users.plugin.master.run import Run
-from llm_users.reports import html_live
+from llm_users.reports.live import WINDOW
 from llm_users.text.wording import plural
 
 STARTING = (State.CHECKING, State.WAITING_FOR_SERVER, State.WAITING_FOR_WORKERS)
@@ -71,8 +71,8 @@ def _silence(run: Run) -> str:
     """A warning if the server has been silent for longer than a first token or a reply usually takes."""
     if run.silent_s < _SHORTEST_SILENCE:
         return ""
-    recent = run.tally.recent(6 * html_live.WINDOW)
-    usual = recent["ttft_ms"] or recent["e2e_ms"]
-    if usual and run.silent_s < 1.5 * usual["p99"] / 1000:
+    recent = run.tally.recent(6 * WINDOW)
+    usual = recent.metrics["ttft_ms"] or recent.metrics["e2e_ms"]
+    if usual and run.silent_s < 1.5 * usual.p99 / 1000:
         return ""
     return f"the server has sent nothing for {run.silent_s:.0f} s"

@@ -11,13 +11,16 @@ from typing import Any
 import gevent
 from locust.env import Environment
 
+from llm_users.datatypes.figures import MAIN, label_of
+from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.summary import Summary
 from llm_users.plugin.master.lifecycle import State, Status
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.ui import state
-from llm_users.reports import html_live
 from llm_users.reports.console import print_summary
+from llm_users.reports.live import WINDOW, TokenRate
 from llm_users.text.safe import printable
-from llm_users.text.wording import LABELS, number
+from llm_users.text.wording import number
 
 _CLEAR_LINE = "\r\x1b[K"
 _REDRAW = 1.0
@@ -44,18 +47,19 @@ def _made_printable(record: logging.LogRecord) -> bool:
     return True
 
 
-def _progress(status: Status, run: Run, tokens: html_live.TokenRate) -> list[str]:
+def _progress(status: Status, run: Run, tokens: TokenRate) -> list[str]:
     """The state, the counts so far, and the means of the last seconds. What matters most comes first."""
     described, elapsed = state.describe(status, run), run.now() - run.info.start
-    counts, recent = run.tally.counts, run.tally.recent(html_live.WINDOW)
+    counts, recent = run.tally.counts, run.tally.recent(WINDOW)
     title = "" if status.state is State.RUNNING else described.title
     parts = [state.clock(int(elapsed)), title, described.alarm, *described.facts]
     if status.state in state.SENDING:
         parts.append(f"{run.in_flight:,} open")
     if status.state is not State.WARMING_UP:
-        parts += [f"{counts['ok']:,} ok", f"{counts['failed'] + counts['dropped']:,} failed"]
-    shown = [name for name in ("ttft_ms", "tpot_ms", "e2e_ms") if recent[name]][:2]
-    parts += [f"{LABELS[name]} {number(recent[name]['mean'])} ms" for name in shown]
+        parts += [f"{counts.ok:,} ok", f"{counts.failures:,} failed"]
+    parts += [
+        f"{label_of(name)} {number(stats.mean)} ms" for name in MAIN if (stats := recent.metrics[name])
+    ][:2]
     if output := tokens.add(elapsed, run.tokens_arrived):
         parts.append(f"{number(output)} tok/s")
     return [part for part in parts if part]
@@ -68,7 +72,7 @@ class Terminal:
         assert environment.parsed_options
         self._options = options = environment.parsed_options
         self._plain = from_our_command and options.headless and not options.print_stats
-        self._held: tuple[dict[str, Any], Path, dict[str, Any] | None] | None = None
+        self._held: tuple[Summary, Path, SearchResult | None] | None = None
         self.errors: list[str] = []
         """The errors that were shown."""
         self.status: Callable[[], Status] = Status
@@ -99,7 +103,7 @@ class Terminal:
                 _show(_CLEAR_LINE if sys.stderr.isatty() else "")
 
     def _draw(self, run: Run) -> None:
-        live, tokens = sys.stderr.isatty(), html_live.TokenRate()
+        live, tokens = sys.stderr.isatty(), TokenRate()
         while True:
             gevent.sleep(_REDRAW if live else _PIPED_EVERY)
             parts = _progress(self.status(), run, tokens)
@@ -108,7 +112,7 @@ class Terminal:
             line = printable("  ".join(parts))
             _show(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1] if live else line + "\n")
 
-    def summary(self, summary: dict[str, Any], path: Path, search: dict[str, Any] | None) -> None:
+    def summary(self, summary: Summary, path: Path, search: SearchResult | None) -> None:
         """Print the summary. In a headless run it is held until Locust has printed its own tables."""
         self._held = summary, path, search
         if not self._options.headless:

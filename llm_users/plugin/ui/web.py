@@ -11,15 +11,17 @@ from flask import Blueprint, Response, jsonify, request, send_file
 from locust.env import Environment
 from locust.web import WebUI
 
+from llm_users.datatypes.figures import MAIN
 from llm_users.errors import InputError
 from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.master.lifecycle import State
 from llm_users.plugin.ui import live, load_choice, pages, results, state
-from llm_users.plugin.ui.fields import FIELDS, in_form_words
+from llm_users.plugin.ui.fields import BOUND_FIELDS, FIELDS, in_form_words
 from llm_users.plugin.ui.swarm import Swarm
-from llm_users.reports import html_live, prometheus
+from llm_users.reports.exports import prometheus
+from llm_users.reports.live import WINDOW
 
 _BUTTONS = {**dict.fromkeys((*state.STARTING, *state.SENDING), "Stop"), State.DRAINING: "Stop now"}
 
@@ -49,7 +51,9 @@ def _check_port(host: str, port: int) -> None:
 def _extend_locust(web_ui: WebUI, swarm: Swarm) -> None:
     app, post = web_ui.app, web_ui.auth_required_if_enabled(swarm.post)
     assert app
-    additions = pages.render("locust.html", fields=FIELDS, page_names=locust_compat.PAGE_NAMES)
+    additions = pages.render(
+        "locust.html", fields=FIELDS, bounds=BOUND_FIELDS, main=MAIN, page_names=locust_compat.PAGE_NAMES
+    )
     app.context_processor(swarm.describe_page)
     app.before_request(
         lambda: post() if (request.endpoint, request.method) == (locust_compat.SWARM_VIEW, "POST") else None
@@ -83,7 +87,7 @@ class _Routes:
         self._master, self._swarm, self._monitor = master, swarm, monitor
 
     def blueprint(self, web_ui: WebUI) -> Blueprint:
-        page, monitor = pages.render("live.html", window=html_live.WINDOW), self._monitor
+        page, monitor = pages.render("live.html", window=WINDOW), self._monitor
         views: dict[tuple[str, str], Callable[..., Any]] = {
             ("GET", "/llm/"): lambda: page,
             ("GET", "/llm/state"): lambda: Response(monitor.state(), mimetype="application/json"),

@@ -1,0 +1,1 @@
+"""Histograms, quantiles and significance tests. Nothing here knows of requests."""

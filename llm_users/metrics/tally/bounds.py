@@ -1,0 +1,112 @@
+"""The SLOs of a run, and which bounds of its own SLO each request met."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from llm_users.config import Config
+from llm_users.datatypes.figures import FIGURES, REQUEST_BOUNDS
+from llm_users.metrics.stats.arrays import Floats, Ints, Mask
+from llm_users.metrics.tally.columns import Columns
+
+ROW = {name: row for row, name in enumerate(REQUEST_BOUNDS)}
+"""The arrays of this module have a row for each figure that can be bounded, and a column for each record."""
+_TPOT, _ITL = ROW["tpot_ms"], ROW["itl_ms"]
+_BETWEEN = [_TPOT, _ITL]
+_TO_FIRST = [row for name, row in ROW.items() if FIGURES[name].spans == "to_first"]
+_STREAMED = np.array([FIGURES[name].needs_stream for name in ROW])
+
+
+class Lateness(NamedTuple):
+    """The most that the tester's lateness may have added to each figure, and taken from it."""
+
+    added: Floats
+    taken: Floats
+
+
+def lateness_of(c: Columns) -> Lateness:
+    added, taken = np.zeros((2, len(ROW), len(c.records)))
+    delays = {"to_first": c.lag + c.late_first, "to_end": c.lag + c.late_last}
+    for name, row in ROW.items():
+        added[row] = delays.get(FIGURES[name].spans or "", 0)
+    # TPOT's span may hold fewer tokens than the reply, as with hidden reasoning.
+    spanned = (c.e2e - c.ttft) / np.where(c.tpot > 0, c.tpot, np.nan)
+    steps = np.fmax(np.fmin(c.output - 1, spanned), 1)
+    added[_TPOT], taken[_TPOT] = c.late_last / steps, c.late_first / steps
+    return Lateness(added * c.touched, taken * c.touched)
+
+
+class BoundResults(NamedTuple):
+    """`reached`, `misses` and `unmeasured` have a row for each figure, and the others one value a record."""
+
+    reached: Floats
+    """What was measured, or else the least that it can be. For ITL, the longest gap."""
+    misses: Mask
+    unmeasured: Mask
+    """It succeeded, but a figure that the SLO bounds could not be measured."""
+    unproven: Mask
+    """One of those is a bound for each request, rather than for a percentile."""
+    exempt: Mask
+    """There are bounds for each request, and none applies to this one: an embedding has no TTFT."""
+    misses_at_least: Mask
+    """It misses a bound even if the tester's lateness accounts for as much as it can."""
+    misses_at_most: Mask
+
+
+class Slos:
+    """The run's SLO, at index 0, and after it those of the scenarios that have their own."""
+
+    def __init__(self, config: Config) -> None:
+        own = {s.name: s.slo for s in config.workload.scenarios if s.slo and s.slo != config.slo}
+        self.slos = [config.slo, *own.values()]
+        self.scenarios = [None, *own]
+        self.index = {name: index for index, name in enumerate(own, 1)}
+        self.limits = [
+            {name: limit for name, limit in slo.limits.items() if name in ROW} for slo in self.slos
+        ]
+        self.percentiles = [[each for each in slo.percentiles if each.figure in ROW] for slo in self.slos]
+        self._limits = np.array([[each.get(name) for name in ROW] for each in self.limits], np.float64)
+        self._tightest = self._limits.copy()
+        for tightest, percentiles in zip(self._tightest, self.percentiles, strict=True):
+            for bound in percentiles:
+                tightest[ROW[bound.figure]] = np.fmin(tightest[ROW[bound.figure]], bound.limit)
+
+    def apply(self, c: Columns, which: Ints, lateness: Lateness) -> BoundResults:
+        """`which` is the index of each record's SLO."""
+        limits, tightest = self._limits.T.take(which, axis=1), self._tightest.T.take(which, axis=1)
+        longest = longest_read = np.full(len(which), np.nan)
+        if (self._tightest[:, _ITL] >= 0).any():
+            longest, longest_read = c.longest_gaps(c.own_gaps), c.longest_gaps(slice(None))
+        seen = np.array([longest if row == _ITL else c.column(name) for name, row in ROW.items()])
+
+        has_no_tokens = (c.items >= 0) | ((c.audio_s >= 0) & ~c.streamed)
+        applies = ~(_STREAMED[:, None] & has_no_tokens)
+        applies[_BETWEEN] &= ~(c.ok & (c.output <= 1))
+
+        reached = seen.copy()
+        reached[_TO_FIRST] = np.where(np.isnan(seen[_TO_FIRST]), c.e2e, seen[_TO_FIRST])
+        if c.cut_off.any():
+            at_best = (c.e2e - c.ttft) / np.where(c.requested > 1, c.requested - 1, np.nan)
+            reached[_TPOT] = np.where(c.cut_off, np.fmax(c.tpot, at_best), c.tpot)
+            reached[_ITL] = np.where(c.cut_off & c.streamed, np.fmax(longest, c.silent), longest)
+        reached[~applies] = np.nan
+
+        # Tokens that were held back and came at once look quick. They count only if the whole reply was.
+        unknown = np.isnan(seen)
+        slowest_pace = c.e2e / np.fmax(c.output - 1, 1)
+        unknown[_BETWEEN] |= (c.buffered | c.held_for_ack) & (slowest_pace > tightest[_BETWEEN])
+        # Where our late reads hid a figure, the most that it can have been may still be within the bound.
+        at_most = np.array([slowest_pace, longest_read + np.maximum(c.late_first, c.late_last)])
+        hidden = [c.touched & c.streamed, np.isnan(longest)]
+        unknown[_BETWEEN] &= ~((at_most <= tightest[_BETWEEN]) & hidden)
+        unmeasured = unknown & applies & c.ok & (tightest >= 0)
+        limited = limits >= 0
+        return BoundResults(
+            reached=reached,
+            misses=reached > limits,
+            unmeasured=unmeasured,
+            unproven=(unmeasured & limited).any(axis=0),
+            exempt=has_no_tokens & limited.any(axis=0) & ~limited[~_STREAMED].any(axis=0),
+            misses_at_least=np.logical_or.reduce(reached - lateness.added > limits),
+            misses_at_most=np.logical_or.reduce(reached + lateness.taken > limits),
+        )

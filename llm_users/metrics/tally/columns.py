@@ -1,0 +1,155 @@
+"""Records as numpy columns, and when the tokens of each arrived. The tally and the findings share it."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from msgspec.structs import astuple
+
+from llm_users.datatypes.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
+from llm_users.metrics.stats.arrays import Floats, Ints, Mask
+
+_STATUSES = ("ok", "failed", "cut_off", "dropped")
+
+
+def _unpack_all(packed: Sequence[bytes]) -> tuple[Floats, Ints]:
+    """The gaps of all records in a row, and how many each has."""
+    gaps, counts = unpack_gaps(b"".join(packed)), np.fromiter(map(len, packed), np.intp, len(packed)) // 2
+    if counts.sum() != len(gaps):  # A long gap takes more than one word.
+        for index, each in enumerate(packed):
+            if b"\xff\xff" in each:
+                counts[index] = len(unpack_gaps(each))
+    return gaps, counts
+
+
+class Columns:
+    """Each array has one entry for each record, with NaN for None.
+
+    Durations are in milliseconds. Points in time (`start`, `first`, `last`, `end` and `gap_ends`) are in
+    seconds since the load began, which was at the Unix time `began`.
+    """
+
+    def __init__(
+        self, records: Sequence[Record], began: float, pause: Callable[[], object] = lambda: None
+    ) -> None:
+        self.records = records
+        self._fields = dict(
+            zip(Record.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
+        )
+        self._columns: dict[str, Floats] = {}
+        column = self.column
+        self.ttft, self.tpot, self.e2e = column("ttft_ms"), column("tpot_ms"), column("e2e_ms")
+        self.input, self.output = column("input_tokens"), column("output_tokens")
+        self.prompt, self.requested = column("prompt_tokens"), column("requested_tokens")
+        self.cached, self.ideal = column("cached_tokens"), column("ideal_cached_tokens")
+        self.prefix_age_s = column("prefix_age_s")
+        self.items, self.audio_s = column("items"), column("audio_s")
+        self.lag, self.late = column("send_lag_ms"), column("late_ms")
+        self.late_first, self.late_last = column("late_first_ms"), column("late_last_ms")
+        self.warmup, self.probe = self.flag("warmup"), self.flag("probe")
+        self.buffered, self.held_for_ack = self.flag("buffered"), self.flag("held_for_ack")
+        longest_delay = np.maximum.reduce([self.lag, self.late, self.late_first, self.late_last])
+        self.touched: Mask = self.flag("touched") | (longest_delay > TOUCHED_MS)
+        pause()
+
+        status = np.frombuffer(bytes(map(_STATUSES.index, self._fields["status"])), np.uint8)
+        self.ok, self.failed, self.cut_off, self.dropped = status == np.arange(len(_STATUSES))[:, None]
+        self.measured: Mask = ~self.warmup
+        self.sent: Mask = ~self.dropped
+        self.failure: Mask = self.failed | self.dropped
+        self.tester_error: Mask = self.failed & self._has_error(tuple(TESTER_ERRORS))
+        self.abandoned: Mask = self.cut_off & self._has_error(("abandoned",))
+        self.timed_out: Mask = self.failed & self._has_error(("timeout", "stalled"))
+        self.answered: Mask = self.ok | (self.failed & ~self.timed_out & ~self.tester_error)
+        """It was the server that ended the request, and not the tester."""
+
+        self.streamed: Mask = self.ttft >= 0
+        self.start: Floats = column("start") - began
+        self.end: Floats = self.start + np.fmax(self.e2e, 0) / 1000
+        self.first: Floats = np.where(self.streamed, self.start + self.ttft / 1000, self.end)
+
+        self.gaps, self.gap_counts = _unpack_all(self._fields["gaps"])
+        self.first_gaps: Ints = np.cumsum(self.gap_counts) - self.gap_counts
+        """The index in `gaps` at which each record's begin."""
+        self._passed = np.concatenate(([0.0], np.cumsum(self.gaps))) / 1000
+        self._offsets = self.first - self._passed[self.first_gaps]
+        self.last: Floats = self._offsets + self._passed[self.first_gaps + self.gap_counts]
+
+    def values(self, field: str) -> tuple[Any, ...]:
+        return self._fields[field]
+
+    def column(self, field: str) -> Floats:
+        """Most fields hold one value throughout, which is far quicker to see than to convert."""
+        if field not in self._columns:
+            values = self._fields[field]
+            self._columns[field] = column = np.empty(len(values))
+            column[:] = (
+                values[0] if values[0] is values[-1] and values.count(values[0]) == len(values) else values
+            )
+        return self._columns[field]
+
+    def flag(self, field: str) -> Mask:
+        return self.column(field) > 0
+
+    def numbered(self, field: str, number: Callable[[Any], int]) -> Ints:
+        """`number` of each record's value. It is called once for each value that differs, in their order."""
+        values = self._fields[field]
+        if values.count(values[0]) == len(values):
+            return np.full(len(values), number(values[0]), np.intp)
+        numbers = {value: number(value) for value in dict.fromkeys(values)}
+        return np.fromiter(map(numbers.__getitem__, values), np.intp, len(values))
+
+    def _has_error(self, names: tuple[str, ...]) -> Mask:
+        if self.ok.all():
+            return np.zeros(len(self.records), bool)
+        return np.array([error in names for error in self._fields["error"]])
+
+    @cached_property
+    def gap_owners(self) -> Ints:
+        """For each of `gaps`, the index of its record."""
+        return np.repeat(np.arange(len(self.records)), self.gap_counts)
+
+    @cached_property
+    def gap_ends(self) -> Floats:
+        return self._passed[1:] + np.repeat(self._offsets, self.gap_counts)
+
+    @cached_property
+    def silent(self) -> Floats:
+        """How long the server had sent nothing when the request ended."""
+        recorded = self.column("silent_ms")
+        heard = np.where(self.streamed, self.last, self.start + self.lag / 1000)
+        return np.where(recorded >= 0, recorded, np.fmax(self.end - heard, 0) * 1000)
+
+    @cached_property
+    def own_gaps(self) -> Mask:
+        """Which of `gaps` are the server's own, and not explained by a pause of the tester."""
+        own, marks = np.ones(len(self.gaps), bool), self._fields["late_gaps"]
+        if any(marks):
+            places = np.fromiter(chain.from_iterable(marks), np.intp)
+            owners = np.repeat(np.arange(len(marks)), list(map(len, marks)))
+            own[(self.first_gaps[owners] + places)[(places >= 0) & (places < self.gap_counts[owners])]] = (
+                False
+            )
+        return own
+
+    def own_gaps_of(self, which: Mask) -> Mask | slice:
+        """Picks the server's own gaps of those records. Mostly that is all, which a slice does not copy."""
+        if which.all() and self.own_gaps.all():
+            return slice(None)
+        own: Mask = np.repeat(which, self.gap_counts) & self.own_gaps
+        return own
+
+    def longest_gaps(self, which: Mask | slice) -> Floats:
+        longest = np.full(len(self.records), -1.0)
+        np.maximum.at(longest, self.gap_owners[which], self.gaps[which])
+        return np.where(longest < 0, np.nan, longest)
+
+    def shares_between(self, begin: float, end: float) -> Floats:
+        """The share of each reply's events that arrived in that time. One not streamed arrives at its end."""
+        shares = ((self.first >= begin) & (self.first < end)).astype(np.float64)
+        if ((self.first < begin) & (self.last >= begin)).any() or (shares * (self.last >= end)).any():
+            inside = (self.gap_ends >= begin) & (self.gap_ends < end)
+            shares = (shares + np.bincount(self.gap_owners, inside, len(shares))) / (self.gap_counts + 1)
+        return shares

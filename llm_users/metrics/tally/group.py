@@ -1,0 +1,83 @@
+"""What is kept of any set of requests: the run, a stage, a scenario, a turn or a URL."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from llm_users.metrics.stats.arrays import Ints, Mask
+from llm_users.metrics.stats.histogram import Histograms
+from llm_users.metrics.tally.batch import SERIES, Batch
+from llm_users.metrics.tally.hung import CutOffs
+from llm_users.metrics.tally.totals import WIDTH, Totals, counts_of, unpack
+
+
+class Part:
+    """The requests of a group to which one SLO applies."""
+
+    def __init__(self, parts: Iterable["Part"] = ()) -> None:
+        self.histograms = Histograms(SERIES)
+        self.sums = np.zeros(WIDTH)
+        for part in parts:
+            self.histograms.merge(part.histograms)
+            self.sums += part.sums
+
+
+class GroupTally:
+    def __init__(self, groups: Iterable["GroupTally"] = ()) -> None:
+        found = [group.parts for group in groups]
+        self.parts: dict[int, Part] = {
+            index: Part(parts[index] for parts in found if index in parts)
+            for index in {index for parts in found for index in parts}
+        }
+        """By the index of their SLO."""
+
+    def add(self, batch: Batch, which: Mask) -> None:
+        for index in set(batch.slo[which].tolist()):
+            if index not in self.parts:
+                self.parts[index] = Part()
+            mine = which & (batch.slo == index)
+            self.parts[index].histograms.add(batch.samples_of(mine & batch.measured))
+            self.parts[index].sums += batch.totals[mine].sum(axis=0)
+
+    @property
+    def totals(self) -> Totals[float]:
+        return unpack(sum((self.parts[index].sums for index in sorted(self.parts)), np.zeros(WIDTH)))
+
+
+class Breakdown:
+    """A group for each key. Most runs have one scenario, turn and URL, whose group is the whole run's."""
+
+    def __init__(self, whole: GroupTally) -> None:
+        self._whole = whole
+        self.groups: dict[int, GroupTally] = {}
+
+    def add(self, batch: Batch, keys: Ints) -> None:
+        """Call this before the batch is added to the whole."""
+        present = set(keys.tolist())
+        if len(present | self.groups.keys()) == 1:
+            self.groups[present.pop()] = self._whole
+            return
+        for key, group in self.groups.items():
+            if group is self._whole:
+                self.groups[key] = GroupTally([group])
+        for key in present:
+            self.groups.setdefault(key, GroupTally()).add(batch, keys == key)
+
+
+class Requests:
+    """A group together with its requests that were cut off, once it is known which of those hung."""
+
+    def __init__(self, group: GroupTally, cut_offs: CutOffs) -> None:
+        self.parts = dict(sorted(group.parts.items()))
+        self.cut_offs = cut_offs[~cut_offs["warmup"]]
+        self.hung = self.cut_offs[self.cut_offs["hung"]]
+        self.hung_warmups = int((cut_offs["warmup"] & cut_offs["hung"]).sum())
+        self.totals = group.totals
+        self.totals.judged += int(self.hung["judgeable"].sum())
+        self.counts = counts_of(self.totals, len(self.hung))
+
+    @cached_property
+    def histograms(self) -> Histograms:
+        parts = list(self.parts.values())
+        return (parts[0] if len(parts) == 1 else Part(parts)).histograms

@@ -1,0 +1,121 @@
+"""When the whole server sent nothing, although requests were open.
+
+A frozen server delays only the few requests of a closed loop that are open, so no percentile shows it.
+Two things are kept, each in bounded memory: the times at which anything arrived, and the long waits.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from llm_users.metrics.stats.arrays import Floats, ratio, tidy
+from llm_users.metrics.summary import Silence
+from llm_users.metrics.tally.batch import Batch
+from llm_users.metrics.tally.hung import SILENCE_MS, TIMES_P99, Waits
+
+Span = tuple[float, float]
+
+_LONG = SILENCE_MS / 1000
+_MOST_KEPT = 20_000
+_COLD_SHARE = 0.25
+_TIMES_PREFILL = 3
+"""A prefill may hold up every stream, so a silence must also be this many times the median TTFT."""
+
+
+class SilenceTracker:
+    """Times are seconds since the load began."""
+
+    def __init__(self) -> None:
+        self._heard_from, self._heard_to = np.empty(0), np.empty(0)
+        """Stretches in which the server was never quiet for long."""
+        self._waits = np.empty((0, 3))
+        """The start and the end of each long wait, and 1 if its reply had begun."""
+
+    def add(self, batch: Batch) -> None:
+        """A pause of ours counts as hearing from the server, as it may have sent something."""
+        long = (batch.gaps >= SILENCE_MS) & batch.own_gaps
+        resumed = batch.gap_ends[long]
+        paused = resumed - batch.gaps[long] / 1000
+        heard = batch.streamed | batch.answered
+        first = batch.first - np.where(batch.streamed, batch.late_first, batch.late_last) / 1000
+        quiet_from = batch.end - batch.silent / 1000
+        last = np.where(batch.answered, batch.end, np.maximum(quiet_from, batch.last))
+        self._hear(np.concatenate((first[heard], resumed)), np.concatenate((last[heard], paused)))
+
+        sent, never_ended = batch.start + batch.lag / 1000, batch.sent & ~batch.answered
+        begins = np.concatenate((sent[heard], paused, quiet_from[never_ended]))
+        ends = np.concatenate((first[heard], resumed, batch.end[never_ended]))
+        if (long := ends - begins >= _LONG).any():
+            begun = np.concatenate((np.zeros(heard.sum()), np.ones(len(paused)), batch.streamed[never_ended]))
+            self._keep(np.column_stack((begins, ends, begun))[long].astype(np.float64))
+
+    def _hear(self, begins: Floats, ends: Floats) -> None:
+        if not len(begins):
+            return
+        begins = np.sort(np.concatenate((self._heard_from, begins)))
+        ends = np.sort(np.concatenate((self._heard_to, ends)))
+        breaks = begins[1:] - ends[:-1]
+        kept = np.flatnonzero(breaks >= _LONG)
+        if len(kept) > _MOST_KEPT:
+            kept = np.sort(kept[np.argsort(breaks[kept])[-_MOST_KEPT // 2 :]])
+        self._heard_from, self._heard_to = (
+            np.append(begins[0], begins[kept + 1]),
+            np.append(ends[kept], ends[-1]),
+        )
+
+    def _keep(self, waits: Floats) -> None:
+        self._waits = waits = np.concatenate((self._waits, waits))
+        if len(waits) > _MOST_KEPT:
+            begins, ends = self._quiet()
+            waits = waits[np.searchsorted(begins, waits[:, 1]) > np.searchsorted(ends, waits[:, 0], "right")]
+            self._waits = waits[np.argsort(waits[:, 0] - waits[:, 1])[: _MOST_KEPT // 2]]
+
+    def _quiet(self) -> tuple[Floats, Floats]:
+        """The long stretches in which some request waited, and nothing was heard."""
+        edges = (self._heard_from, self._heard_to, self._waits[:, 0], self._waits[:, 1])
+        # A sweep over the edges: each wait adds 1, and hearing from the server outweighs them all.
+        outweighs_all = len(self._waits) + 1
+        times = np.concatenate(edges)
+        steps = np.repeat([-outweighs_all, outweighs_all, 1, -1], [len(each) for each in edges])
+        order = np.argsort(times, kind="stable")
+        changes = np.diff((np.cumsum(steps[order]) > 0).astype(np.intp), prepend=0)
+        begins, ends = times[order][changes > 0], times[order][changes < 0]
+        return begins[ends - begins >= _LONG], ends[ends - begins >= _LONG]
+
+    def spans(self, waits: Waits, stage_at: Callable[[float], int]) -> list[Span]:
+        """The quiet stretches that are as long as the silence of a hung request."""
+        begins, ends = self._quiet()
+
+        def open_among(rows: Floats) -> list[int]:
+            counts = np.searchsorted(np.sort(rows[:, 0]), ends) - np.searchsorted(
+                np.sort(rows[:, 1]), begins + 1e-3
+            )
+            return list(counts.tolist())
+
+        @cache
+        def shortest(stage: int, streamed: bool, left_out: int) -> float:
+            cells = waits.during(stage)
+            prefill = _TIMES_PREFILL * waits.usual(cells, False, 0.5)
+            return max(TIMES_P99 * waits.usual(cells, streamed, left_out=left_out), prefill) / 1000
+
+        spans = []
+        counts = open_among(self._waits), open_among(self._waits[self._waits[:, 2] > 0])
+        for begin, end, waiting, streaming in zip(begins.tolist(), ends.tolist(), *counts, strict=True):
+            # Leave this silence's own waits out of the baseline p99. At the start of a run they stay in, as
+            # the first requests fill the server's caches, unless they took much of the run.
+            together = waiting > 1 and len(self._heard_from) > 0
+            together = together and (begin > self._heard_from[0] or end > _COLD_SHARE * self._heard_to[-1])
+            if end - begin >= shortest(stage_at(begin), streaming > 0, waiting if together else 0):
+                spans.append((begin, end))
+        return spans
+
+
+def silence_figures(spans: list[Span], begin: float, end: float) -> Silence:
+    inside = [
+        (min(high, end) - max(low, begin), max(low, begin))
+        for low, high in spans
+        if low < end and high > begin
+    ]
+    total, (longest, at) = sum(seconds for seconds, _ in inside), max(inside, default=(0, None))
+    return Silence(tidy(total), tidy(longest), None if at is None else tidy(at), ratio(total, end - begin))

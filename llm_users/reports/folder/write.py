@@ -1,0 +1,139 @@
+"""Writing a results folder. Nothing is overwritten, and no file is ever seen half written."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from io import FileIO
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from llm_users.config import Config, dump_config
+from llm_users.datatypes.record import Flow, Record
+from llm_users.datatypes.run_info import RunInfo
+from llm_users.errors import InputError
+from llm_users.metrics.server import ServerSample
+from llm_users.reports.folder import encode_records, files, mark_hung
+from llm_users.reports.folder.files import json_text, write_whole
+
+_encoder = msgspec.json.Encoder()
+
+
+def claim_folder(out: str | Path | None, begin: Callable[[Path], None] = lambda _: None) -> Path:
+    """`out` if it is new or empty, else `out-2`, `out-3` and so on. `begin` writes its first files."""
+    first = Path(out).expanduser() if out else Path("results", time.strftime("%Y-%m-%d_%H-%M-%S"))
+    if first.name in ("", ".."):
+        first = first.resolve()
+    path, numbers = first, count(2)
+    while True:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # A mounted volume is as good as empty.
+            if all(entry.name == "lost+found" for entry in path.iterdir()):
+                begin(path)
+                return path
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) and path.parent.is_dir()):
+                raise InputError(
+                    f"cannot write results to {path}: {error.strerror}. Name another folder with --out "
+                    "(under locust, --llm-out)."
+                ) from None
+        path = Path(f"{first}-{next(numbers)}")
+
+
+class ResultsFolder:
+    """A write that fails, as on a full disk, never stops a run: it sets `problem`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problem: str | None = None
+        self.unwritten = 0
+        """The records and flows that could not be written."""
+        self._written = 0
+        self._files: dict[str, FileIO] = {}
+
+    @classmethod
+    def create(cls, out: str | Path | None, config: Config) -> "ResultsFolder":
+        text = dump_config(config)
+
+        def begin(path: Path) -> None:
+            (path / files.REQUESTS).touch(exist_ok=False)  # Of two runs that start at once, one wins.
+            write_whole(path / files.CONFIG, text, sync=False)
+
+        folder = cls(claim_folder(out, begin))
+        folder.append(b"")  # Opened now, as the load may use up every file descriptor.
+        return folder
+
+    def add(self, records: Sequence[Record]) -> None:
+        self.append(encode_records(records))
+
+    def append(self, lines: bytes) -> None:
+        """Records that a worker has already encoded."""
+        if self._extend(files.REQUESTS, lines):
+            self._written += lines.count(b"\n")
+        else:
+            self.unwritten += lines.count(b"\n")
+
+    def add_flows(self, flows: Sequence[Flow]) -> None:
+        if flows and not self._extend(files.FLOWS, _encoder.encode_lines(flows)):
+            self.unwritten += len(flows)
+
+    def add_texts(self, texts: Sequence[object]) -> None:
+        """Each has `id`, `request` and `reply`, and holds no secret."""
+        if texts:
+            self._extend(files.TEXTS, _encoder.encode_lines(texts))
+
+    def append_server(self, sample: ServerSample) -> None:
+        self._extend(files.SERVER, _encoder.encode_lines([sample]))
+
+    def save_run(self, run: RunInfo) -> None:
+        if self.unwritten:
+            run = msgspec.structs.replace(run, status="incomplete")
+        text = json_text(msgspec.to_builtins(run) | {"records": self._written})
+        self.replace(files.RUN, text, sync=False)  # This is called on the loop that reads tokens.
+
+    def _note(self, name: str, error: OSError) -> None:
+        self.problem = f"Could not write {self.path / name}: {error.strerror}."
+
+    def replace(self, name: str, text: str, *, sync: bool = True) -> bool:
+        try:
+            write_whole(self.path / name, text, sync=sync)
+        except OSError as error:
+            self._note(name, error)
+            return False
+        return True
+
+    def _extend(self, name: str, lines: bytes) -> bool:
+        """All of `lines` or none, so that the file is still sound if there is room again later."""
+        written = 0
+        try:
+            if name not in self._files:
+                self._files[name] = (self.path / name).open("ab", buffering=0)
+            while written < len(lines):
+                written += self._files[name].write(lines[written:])
+        except OSError as error:
+            self._note(name, error)
+            if written:
+                with suppress(OSError):
+                    self._files[name].truncate(self._files[name].tell() - written)
+            return False
+        return True
+
+    def close(self, run: RunInfo) -> None:
+        """Once all records are in. It writes the last run.json, with a warning if records were lost."""
+        while self._files:
+            with suppress(OSError):
+                self._files.popitem()[1].close()
+        if self.unwritten:
+            run.warnings.append(
+                f"{self.problem} The folder lacks {self.unwritten:,} records, "
+                "and so will any report that is built again from it."
+            )
+        self.save_run(run)
+
+    def mark_hung(self, is_hung: Callable[[Record], bool]) -> None:
+        try:
+            mark_hung(self.path / files.REQUESTS, is_hung)
+        except OSError as error:
+            self._note(files.REQUESTS, error)
