@@ -11,6 +11,7 @@ import pytest
 
 from llm_users.cli import main
 from llm_users.errors import Exit, InputError
+from llm_users.metrics.checks import Outcome
 from llm_users.reports.folder.load import load, load_result, read_search, stored_summary
 from tests.support.records import as_json
 
@@ -35,7 +36,7 @@ def flat(value, path=""):
         return {
             k: v for key, part in parts if key != "checks" for k, v in flat(part, f"{path}/{key}").items()
         }
-    return {path: repr(value) if isinstance(value, dict | list) else value}
+    return {path: value}
 
 
 @pytest.mark.parametrize("kind", ["sweep", "search", "flows"])
@@ -46,9 +47,9 @@ def test_a_report_on_results_of_definitions_2_changes_nothing_and_adds_checks(ki
     summary = read(folder / "summary.json")
     new = flat(summary)
     assert new.keys() == old.keys()
-    # An interval's ends are resampled, so another NumPy may move them.
-    kept = [path for path in old if "/intervals/" not in path]
-    assert [new[path] for path in kept] == pytest.approx([old[path] for path in kept], rel=1e-6, abs=2e-6)
+    for path, value in old.items():
+        if "/intervals/" not in path:  # Their ends are resampled, so another NumPy may move them.
+            assert new[path] == (pytest.approx(value, abs=2e-6) if isinstance(value, float) else value), path
     groups = [summary, *summary["stages"], *summary["scenarios"].values(), *summary["flows"].values()]
     assert all(group["checks"] for group in groups)
 
@@ -70,8 +71,16 @@ def test_a_stored_search_keeps_its_steps_and_its_answer(name, tmp_path, capsys):
     search = read_search(folder)
     assert flat(as_json(search)).items() >= flat(read(folder / "search.json")).items()
     assert [(step.value, step.outcome.result) for step in search.steps] == [(2, True), (4, False), (3, True)]
+    assert Outcome(search.checks).status == search.exit_status == Exit.OK
     assert main(["report", str(folder)]) == 0
     assert "OK: The highest load that meets the SLO is 3 users" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("status", [Exit.FELL_SHORT, Exit.UNTRUSTED])
+def test_a_stored_search_that_failed_outside_its_steps_has_a_check_that_says_so(status, tmp_path):
+    search = read(FIXTURES / "results-definitions-2/search/search.json") | {"exit_status": status}
+    (tmp_path / "search.json").write_text(json.dumps(search))
+    assert Outcome(read_search(tmp_path).checks).status == status
 
 
 @pytest.mark.parametrize("name", STATUSES)

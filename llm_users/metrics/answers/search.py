@@ -48,6 +48,8 @@ class SearchResult(Struct):
     format: int
     verdict: str
     exit_status: int
+    checks: list[Check]
+    """They decide `exit_status`. Each step has checks of its own."""
     capacity: Capacity
     limit: Limit
     allow_untrusted: bool
@@ -213,11 +215,13 @@ class Search:
             else []
         )
         passed, failed = self._bracket()
+        checks = [capacity_check(self._limit()), *outside]
         low, high = (step.value if step else None for step in (passed, failed))
         return SearchResult(
             format=FORMAT,
             verdict=" ".join([self._verdict(), *map(sentence, reasons_of(outside))]),
-            exit_status=int(Outcome([capacity_check(self._limit()), *outside]).status),
+            exit_status=int(Outcome(checks).status),
+            checks=checks,
             capacity=Capacity(self._plan.over, value=low, low=low, high=high),
             limit=self._limit(),
             allow_untrusted=self._allow_untrusted,

@@ -11,6 +11,7 @@ import numpy as np
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.datatypes.untyped import WireObject
+from llm_users.errors import Exit
 from llm_users.metrics.answers.search import SearchResult, Step, capacity_check
 from llm_users.metrics.checks import Check, Kind, Outcome, Scope
 from llm_users.metrics.findings.gaps import TOGETHER_MS
@@ -120,13 +121,15 @@ def _add_checks(found: Summary) -> None:
 
 
 def search(stored: WireObject) -> SearchResult:
-    defaults = {
-        "allow_untrusted": False,
-        "exit_status": int(Outcome([capacity_check(stored["limit"])]).status),
-    }
-    found = msgspec.convert(
-        defaults | stored | {"steps": [_window(step, _STAGE) for step in stored["steps"]]}, SearchResult
-    )
+    capacity = capacity_check(stored["limit"])
+    defaults = {"allow_untrusted": False, "exit_status": int(Outcome([capacity]).status), "checks": []}
+    steps = [_window(step, _STAGE) for step in stored["steps"]]
+    found = msgspec.convert(defaults | stored | {"steps": steps}, SearchResult)
+    if not found.checks:
+        found.checks = [capacity]
+        if found.exit_status != Outcome(found.checks).status:
+            kind = Kind.RECORDS if found.exit_status == Exit.UNTRUSTED else Kind.OTHER_FAILURES
+            found.checks.append(Subject("run").check(kind, "something went wrong outside the steps"))
     for step in found.steps:
         step.checks = step.checks or _step_checks(step, found.allow_untrusted)
     return found
