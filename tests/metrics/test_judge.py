@@ -102,6 +102,7 @@ def test_a_sweep_that_passes_as_a_whole_does_not_say_that_nothing_passed():
     assert (summary.outcome.status, summary.sweep.best, summary.sweep.missed) == (Exit.OK, None, 0)
     assert summary.verdict.startswith("The SLO was met") and "No load" not in summary.verdict
     assert "Taken alone, the stage of 2 users did not pass: 0% of requests" in summary.verdict
+    assert headline.tiles(summary, None)[0].detail == "no stage passed by itself"
 
 
 def drawn_run(rng):

@@ -90,7 +90,8 @@ def _load_tiles(summary: Summary, search: SearchResult | None) -> list[Tile]:
     def tile(label: str, best: str | None, missed: str | None) -> Tile:
         amount, _, unit = (best or "-").partition(" ")
         detail = f"{short_load(missed)} missed" if missed else "or more"
-        return Tile(label, amount, unit, detail if best else "no load passed")
+        none = "no stage passed by itself" if summary.outcome.passed and not search else "no load passed"
+        return Tile(label, amount, unit, detail if best else none)
 
     if search:
         steps = steps_of(summary, search)
