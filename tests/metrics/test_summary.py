@@ -283,6 +283,12 @@ def test_recent_figures_forget_the_past():
         assert recent.metrics["ttft_ms"].p99 == pytest.approx(100, rel=0.01)
 
 
+def test_one_slow_request_among_few_is_the_recent_p99():
+    tally = run_of([record(at) for at in range(8)] + [record(8, 900)]).tally(clock=lambda: START + 10)
+    ttft = tally.recent(10).metrics["ttft_ms"]
+    assert (ttft.min, ttft.p50, ttft.p99) == pytest.approx((100, 100, 900), rel=0.01)
+
+
 def test_intervals_hold_the_truth_though_requests_are_correlated():
     found = [synthetic_run(seed=seed, rate=5, output_tokens=3).summary().intervals for seed in range(40)]
     assert sum(each["tpot_ms.p50"].low < 20 < each["tpot_ms.p50"].high for each in found) >= 34

@@ -7,7 +7,6 @@ goes in with four numpy calls, and a bucket stands for the mean of the values th
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,15 +107,12 @@ class Histograms:
         return [tidy(value) for value in found.tolist()]
 
     def stats(self, name: str) -> Stats | None:
-        if not (count := self.count(name)):
+        shares = {"min": 0, **PERCENTILES, "max": 1}
+        if (found := self.quantiles(name, list(shares.values()))) is None:
             return None
-        return stats_from(*self.ordered(name), self._sums[self._row[name]].sum() / count)
-
-
-def stats_from(ordered: Floats, counts: NDArray[Any], mean: float) -> Stats:
-    shares = {"min": 0, **PERCENTILES, "max": 1}
-    found = map(tidy, quantiles(ordered, list(shares.values()), counts).tolist())
-    return Stats(count=int(counts.sum()), mean=tidy(mean), **dict(zip(shares, found, strict=True)))
+        count = self.count(name)
+        mean = tidy(self._sums[self._row[name]].sum() / count)
+        return Stats(count=count, mean=mean, **dict(zip(shares, found, strict=True)))
 
 
 def samples_of(values: Floats) -> Samples:

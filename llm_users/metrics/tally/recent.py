@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from llm_users.datatypes.figures import LATENCIES
-from llm_users.metrics.stats.arrays import Ints, add_rows, ratio
-from llm_users.metrics.stats.histogram import stats_from
+from llm_users.metrics.stats.arrays import Ints, add_rows, ratio, tidy
+from llm_users.metrics.stats.quantiles import PERCENTILES, quantiles
 from llm_users.metrics.summary import Counts, Metrics, Stats, Throughput
 from llm_users.metrics.tally.batch import Batch
 from llm_users.metrics.tally.timeline import BucketCounts, add_latencies, bucket_values
@@ -87,6 +87,10 @@ class LastMinute:
     def _latency(self, index: int, rows: Ints) -> Stats | None:
         by_second, buckets = self._counts.of(index, rows)
         counts = by_second.sum(axis=0)
-        if not counts.any():
+        if not (count := int(counts.sum())):
             return None
-        return stats_from(bucket_values(buckets + 0.5), counts, self._sums[rows, index].sum() / counts.sum())
+        # As in the report's timelines, a percentile is a value that occurred, since a window holds few.
+        shares = {"min": 0.5 / count, **PERCENTILES, "max": 1}
+        found = quantiles(bucket_values(buckets + 0.5), list(shares.values()), counts, "inverted_cdf")
+        spread = {key: round(value, 3) for key, value in zip(shares, found.tolist(), strict=True)}
+        return Stats(count=count, mean=tidy(self._sums[rows, index].sum() / count), **spread)
