@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_users.cli import command_parser
 from llm_users.datatypes.api import Api, api_names, find_api
+from llm_users.datatypes.figures import FIGURES, LATENCIES
 from llm_users.datatypes.request import Request
 from llm_users.errors import Exit, Fix, InputError, InputErrors, rename_keys
 from llm_users.limits import PROMPT_BYTES
@@ -22,9 +23,9 @@ NEMO_URL = "0.0.0.0"
 NEMO_SAMPLING = {"top_k": 1, "top_p": 0.0, "temperature": 1.0}
 
 _FIGURES = (
-    "ttft_ms", "first_answer_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens", "reasoning_tokens",
-    "counted_by", "finish_reason",
-)  # fmt: skip
+    *(name for name in LATENCIES if FIGURES[name].column),
+    *("input_tokens", "output_tokens", "reasoning_tokens", "counted_by", "finish_reason"),
+)
 # The config's messages name its keys; here the user typed flags.
 _FLAGS = {
     "target.url": "--url",

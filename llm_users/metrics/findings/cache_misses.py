@@ -11,7 +11,7 @@ from llm_users.metrics.summary import Summary
 
 LEAST_MISSES = 5
 LEAST_SHARE = 0.1
-"""Of the input, and of TTFT."""
+"""Misses must make up this share of the input tokens, and cost this share of TTFT."""
 ROUNDING_TOKENS = 128
 """Servers cache whole blocks, of up to this size."""
 _USUAL_REMEDY = (

@@ -30,7 +30,7 @@ class LongGaps(Table):
 
 class Bursts(Table):
     held: Mask
-    """The stream came in bursts throughout, but perhaps for its first event."""
+    """The stream came in bursts throughout. Its first event may have come alone."""
     burst: Floats
     """The events in the larger of its first two bursts."""
     first_burst: Floats

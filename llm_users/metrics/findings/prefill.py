@@ -144,7 +144,8 @@ def _fit(served: _Served) -> ServerFit | None:
     unqueued = min(lines, key=lambda line: (not line.slope, line.at(tokens).mean()))
     limited = _fit_slots(served)
     if limited:
-        # Few requests did not queue, so their line is the less certain, unless it alone has a slope.
+        # The line of the requests that did not queue rests on few samples. So prefer the line that assumes
+        # slots, unless only the other has a slope.
         margin = 0.67 if unqueued.slope and not limited.line.slope else 1.5
         if limited.line.at(tokens).mean() < margin * unqueued.at(tokens).mean():
             return limited

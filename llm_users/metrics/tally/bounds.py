@@ -45,7 +45,7 @@ class BoundResults(NamedTuple):
     unmeasured: Mask
     """It succeeded, but a figure that the SLO bounds could not be measured."""
     unproven: Mask
-    """One of those is a bound for each request, rather than for a percentile."""
+    """A figure that could not be measured has a bound for each request, and not only for a percentile."""
     exempt: Mask
     """There are bounds for each request, and none applies to this one: an embedding has no TTFT."""
     misses_at_least: Mask

@@ -76,7 +76,7 @@ class Waits:
         return [(scenario, stage)] if (scenario, stage) in self._cells else []
 
     def during(self, stage: int) -> list[tuple[int, int]]:
-        """Every scenario in that stage; or in any, if nothing succeeded in it."""
+        """The cells of all scenarios in that stage. If nothing succeeded in it, those of every stage."""
         return [cell for cell in self._cells if cell[1] == stage] or list(self._cells)
 
     def usual(

@@ -123,7 +123,7 @@ def about(summary: Summary, search: SearchResult | None, config: Config | None) 
 
 
 def about_sides(sides: Sequence[tuple[str, Sequence[Result]]]) -> list[tuple[str, str]]:
-    """What all share is said once."""
+    """Facts that are the same for all sides come first, and then a line for each side with the rest."""
     firsts = [results[0] for _, results in sides]
     known = [about(r.summary, None, r.config) for r in firsts]
     shared = {key: text for key, text in known[0].items() if all(each.get(key) == text for each in known)}
