@@ -1,5 +1,6 @@
 """What the master sends to a worker: drawn lengths and a file's content, but no random text or media."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
@@ -73,8 +74,14 @@ class Job(msgspec.Struct, omit_defaults=True):
     """Its block ids are its own: the same id in another job is other text."""
 
 
-class Uncounted(str):
-    """A warning about jobs that is shown as it is. The others are followed by how many jobs they concern."""
+class Uncounted(msgspec.Struct, frozen=True):
+    """A warning about jobs that is shown without a count."""
+
+    text: str
+
+
+Events = Counter[str | Uncounted]
+"""What happened to jobs, such as being clipped, and to how many. Each event becomes a warning."""
 
 
 def is_plain_prompt(said: Message) -> bool:

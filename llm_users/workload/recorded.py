@@ -12,7 +12,7 @@ from llm_users.config import Config, Scenario, Workload
 from llm_users.datatypes.messages import media_parts
 from llm_users.errors import Fix, InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
-from llm_users.workload.job import Job, Turn, Uncounted, requests_of
+from llm_users.workload.job import Events, Job, Turn, Uncounted, requests_of
 from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.read_ahead import ReadAhead
 from llm_users.workload.token_limits import TokenLimits
@@ -42,7 +42,7 @@ class Recorded:
         scenario: Scenario,
         limits: TokenLimits,
         stream: Callable[[str], random.Random],
-        counts: Counter[str],
+        counts: Events,
         tokenizer: Tokenizer,
     ) -> None:
         workload, target = config.workload, config.target_of(scenario)
@@ -129,10 +129,10 @@ class Recorded:
         self._file.pause()
         return turn.input_tokens + reply_tokens + sum(lengths) + sum(tokens for _, tokens in turn.batch)
 
-    def _repeat(self, first_lap: Iterator[tuple[Job, int]]) -> Iterator[tuple[tuple[Job, Counter[str]], int]]:
+    def _repeat(self, first_lap: Iterator[tuple[Job, int]]) -> Iterator[tuple[tuple[Job, Events], int]]:
         kept: list[tuple[Job, int]] = []
         total = 0
-        events: Counter[str] = Counter()
+        events: Events = Counter()
         for lap in range(1) if self._speed else count():
             usable = False
             for read, size in (kept or map(self._measure, self._file)) if lap else first_lap:

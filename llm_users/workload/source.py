@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from llm_users.config import Config, Pause, Scenario
 from llm_users.workload.batches import QUERY_TOKENS, next_batch
 from llm_users.workload.counting import TokenCounter
-from llm_users.workload.job import Job, Turn, Uncounted, requests_of
+from llm_users.workload.job import Events, Job, Turn, Uncounted, requests_of
 from llm_users.workload.layout import SEPARATOR, Layout
 from llm_users.workload.lengths import sampler, weighted
 from llm_users.workload.scenarios import resolve_scenarios
@@ -45,10 +45,10 @@ class Source:
         target_limits: Mapping[str, ServerLimits] | None = None,
     ) -> None:
         self._index = 0
-        self._counts: Counter[str] = Counter()
-        self._events: Counter[str] = Counter()
+        self._counts: Events = Counter()
+        self._events: Events = Counter()
         """What happened to the job that is being drawn, such as being clipped."""
-        self._latest: deque[tuple[int, dict[str, int]]] = deque(maxlen=_MOST_DRAWN_AHEAD)
+        self._latest: deque[tuple[int, dict[str | Uncounted, int]]] = deque(maxlen=_MOST_DRAWN_AHEAD)
         """The events of the latest jobs, by their index."""
         self._found: list[str] = []
         if config.workload.chat_template and tokenizer.template is None:
@@ -88,7 +88,7 @@ class Source:
                 "replies will not have the lengths asked for. Use one fixed `workload.output_tokens`."
             )
         found += [
-            event if isinstance(event, Uncounted) else f"{event}: {count}."
+            event.text if isinstance(event, Uncounted) else f"{event}: {count}."
             for event, count in (+counts).items()
         ]
         return list(dict.fromkeys(found))
@@ -117,7 +117,7 @@ class _ScenarioJobs:
         tokenizer: Tokenizer,
         stated: ServerLimits,
         stream: Callable[[str], random.Random],
-        counts: Counter[str],
+        counts: Events,
     ) -> None:
         def own(name: str) -> random.Random:
             return stream(f"{scenario.name} {name}")
@@ -129,7 +129,7 @@ class _ScenarioJobs:
         self._stream = stream
         self._counts = counts
         self._batches = self._api.takes in ("texts", "query and texts")
-        self._events = Counter() if self._batches else counts
+        self._events: Events = Counter() if self._batches else counts
         """What happened to the texts of a batch counts once for its request."""
         self._tools = read_tools(scenario.tools)
         self._canaries = scenario.checks.canary if scenario.checks and self._api.takes == "prompt" else 0

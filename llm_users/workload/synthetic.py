@@ -1,11 +1,10 @@
 """Jobs whose lengths are drawn from the config's distributions."""
 
 import random
-from collections import Counter
 from collections.abc import Callable
 
 from llm_users.config import Length, Scenario
-from llm_users.workload.job import Job, Turn
+from llm_users.workload.job import Events, Job, Turn
 from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.token_limits import TokenLimits
 
@@ -21,7 +20,7 @@ class Synthetic:
         scenario: Scenario,
         limits: TokenLimits,
         stream: Callable[[str], random.Random],
-        counts: Counter[str],
+        counts: Events,
     ) -> None:
         # A length that the scenario's API has no use for is 0.
         inputs, outputs = scenario.input_tokens or 0, scenario.output_tokens or 0

@@ -1,13 +1,12 @@
 """Keeps requests within the token limits that a server states."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm_users.errors import InputError
 from llm_users.workload.counting import Counted
-from llm_users.workload.job import Job, Turn, requests_of
+from llm_users.workload.job import Events, Job, Turn, requests_of
 
 _CLIPPED = "Requests clipped to fit the server's limits"
 _ENDED_EARLY = "Conversations ended early, before they could outgrow the server's limits"
@@ -63,7 +62,7 @@ class TokenLimits:
             for turn in turns
         ]
 
-    def fit(self, job: Job, counts: Counter[str]) -> bool:
+    def fit(self, job: Job, counts: Events) -> bool:
         """Clip what is too long, and drop turns that would outgrow the limit. False if nothing is left."""
         if not self.limited:
             return True
@@ -102,7 +101,7 @@ class TokenLimits:
         )
         return True
 
-    def _drop_turns_over_limit(self, job: Job, counts: Counter[str]) -> None:
+    def _drop_turns_over_limit(self, job: Job, counts: Events) -> None:
         """Drop the turns that would outgrow the limit, were every reply as long as was asked."""
         carried = job.tools_tokens
         for number, turn in enumerate(job.turns):

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 import gevent
+import msgspec
 import pytest
 
 from llm_users.errors import InputError
@@ -127,6 +128,7 @@ def test_own_prompts_warn_when_they_begin_to_repeat(tmp_path):
     assert "The 2 prompts of data.jsonl are used up" in source.warnings[0]
     assert source.warnings_of(2) == []
     assert source.warnings_of(3) == source.warnings
+    assert msgspec.to_builtins(source.warnings) == source.warnings  # They are stored in run.json.
 
 
 @pytest.mark.parametrize("kept_tokens", [100, 10**6])
