@@ -3,13 +3,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from llm_users.config import load_config
 from llm_users.errors import InputError
 from llm_users.metrics.server import ServerSample
 from llm_users.reports.folder import encode_records, read_records
-from llm_users.reports.folder.files import write_whole
+from llm_users.reports.folder.files import json_text, write_whole
 from llm_users.reports.folder.load import load, read_server_samples
 from llm_users.reports.folder.write import ResultsFolder
 from tests.support.records import as_json, config_with, failure, record, synthetic_run
@@ -186,3 +187,7 @@ def test_server_samples_are_thinned_evenly(tmp_path):
     for second in range(10_000):
         folder.append_server(ServerSample(time=second, queue=1))
     assert [sample.time for sample in read_server_samples(tmp_path)] == list(range(0, 10_000, 4))
+
+
+def test_a_figure_that_is_still_a_numpy_number_is_written_as_a_number():
+    assert json_text({"p50": np.float64(0.5), "count": np.int64(3)}) == '{\n  "p50": 0.5,\n  "count": 3\n}\n'

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from llm_users.errors import InputError
 from llm_users.limits import MIB
@@ -44,8 +45,13 @@ def read_lines(path: Path) -> Iterator[bytes]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def to_builtins(content: object) -> object:
+    """What `json` can write. NumPy's float passes for `float` in a type check, but msgspec refuses it."""
+    return msgspec.to_builtins(content, enc_hook=np.generic.item)
+
+
 def json_text(content: object) -> str:
-    return json.dumps(msgspec.to_builtins(content), indent=2, allow_nan=False) + "\n"
+    return json.dumps(to_builtins(content), indent=2, allow_nan=False) + "\n"
 
 
 def write_whole(path: Path, text: str, *, sync: bool = True) -> None:

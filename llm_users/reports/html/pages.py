@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
 from jinja2 import __version__ as JINJA
 from jinja2.bccache import Bucket
@@ -27,6 +26,7 @@ from llm_users.metrics.server import ServerSample
 from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally.charts import ChartData
 from llm_users.reports.folder import files
+from llm_users.reports.folder.files import to_builtins
 from llm_users.reports.html import curves, requests, timelines
 from llm_users.reports.html.chart import Terms
 from llm_users.reports.text import comparisons, facts, headline, tables
@@ -69,7 +69,7 @@ def templates() -> Environment:
         asset=cache(lambda name: Markup((ASSETS / name).read_text(encoding="utf-8"))), version=__version__
     )
     environment.filters.update(number=number, percent=percent, plural=plural)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": msgspec.to_builtins}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": to_builtins}
     return environment
 
 
