@@ -103,16 +103,25 @@ def test_nginx_would_compress_but_is_not_asked_to(nginx):
     assert not any(record.buffered for record in records)
 
 
-def test_an_idle_timeout_causes_no_failure_and_no_repeat(nginx, upstream):
+def after_pauses(nginx, *pauses):
+    """Four requests for each pause, through a proxy that closes a connection that has idled for 0.2 s."""
     client = client_for(**nginx("proxy_buffering off; keepalive_timeout 200ms;"))
+    return [gevent.sleep(pause) or client.send(Request("a", 2)) for pause in pauses for _ in range(4)]
 
-    def user(pause):
-        return [gevent.sleep(pause) or client.send(Request("a", 2)) for _ in range(4)]
 
-    records = [record for pause in (0.198, 0.199, 0.2, 0.201, 0.25) for record in user(pause)]
-    assert {record.status for record in records} == {"ok"}
-    assert sum(record.connect_ms is not None for record in records) > 3
-    assert len(upstream.log(20)) == 20
+def test_an_idle_timeout_causes_no_failure_and_no_repeat(nginx, upstream):
+    records = after_pauses(nginx, 0.5)
+    assert [(record.status, record.connect_ms is not None) for record in records] == [("ok", True)] * 4
+    assert len(upstream.log(4)) == 4
+
+
+def test_a_request_that_meets_the_idle_timeout_is_never_served_twice(nginx, upstream):
+    records = after_pauses(nginx, 0.198, 0.199, 0.2, 0.201)
+    # One that nginx's kernel acknowledged just before the close fails, as TCP cannot show that it was unread.
+    assert {record.error for record in records} <= {None, "connection_reset"}
+    served = sum(record.status == "ok" for record in records)
+    assert served >= len(records) / 2  # The request after a reset has a new connection.
+    assert len(upstream.log(served)) == served
 
 
 def test_certificates_both_ways(nginx, tmp_path):
