@@ -214,8 +214,8 @@ class Search:
             if run
             else []
         )
-        passed, failed = self._bracket()
-        checks = [capacity_check(self._limit()), *outside]
+        limit, (passed, failed) = self._limit(), self._bracket()
+        checks = [capacity_check(limit), *outside]
         low, high = (step.value if step else None for step in (passed, failed))
         return SearchResult(
             format=FORMAT,
@@ -223,7 +223,7 @@ class Search:
             exit_status=int(Outcome(checks).status),
             checks=checks,
             capacity=Capacity(self._plan.over, value=low, low=low, high=high),
-            limit=self._limit(),
+            limit=limit,
             allow_untrusted=self._allow_untrusted,
             best=self._steps.index(passed) if passed else None,
             throughput=passed.throughput if passed else None,

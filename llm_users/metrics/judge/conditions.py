@@ -62,7 +62,7 @@ def judge_run(summary: Summary, terms: Sequence[Check]) -> list[Check]:
     """All the checks of a run, given those of its SLO's terms. They decide its exit status."""
     generator, waived = summary.generator, summary.allow_untrusted
     return [
-        kept.records(summary.status != "incomplete", waived),
+        kept.records(summary, waived),
         *offered.load(RUN, generator, not generator.verdict_holds, waived),
         served.successes(RUN, summary),
         *terms,
@@ -106,5 +106,5 @@ def loads_of(summary: Summary) -> list[tuple[Stage | Summary, Outcome]]:
     stages = [stage for stage in summary.stages if stage.requests.sent or stage.requests.dropped]
     if not stages:
         return [(summary, Outcome([*summary.checks, *served.queue(RUN, summary)]))]
-    records = kept.records(summary.status != "incomplete")
+    records = kept.records(summary)
     return [(stage, Outcome([records, *stage.checks])) for stage in stages]

@@ -5,11 +5,12 @@ from msgspec.structs import replace
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.checks import Check, Kind
 from llm_users.metrics.judge.evidence import RUN
-from llm_users.metrics.summary import Generator
+from llm_users.metrics.summary import Generator, Summary
 
 
-def records(complete: bool, waived: bool = False) -> Check:
-    return RUN.check(Kind.RECORDS, None if complete else "records were lost", waived=waived)
+def records(summary: Summary, waived: bool = False) -> Check:
+    reason = "records were lost" if summary.status == "incomplete" else None
+    return RUN.check(Kind.RECORDS, reason, waived=waived)
 
 
 def workers(run: RunInfo, waived: bool) -> Check:

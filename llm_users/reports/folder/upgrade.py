@@ -16,7 +16,7 @@ from llm_users.metrics.answers.search import SearchResult, Step, capacity_check
 from llm_users.metrics.checks import Check, Kind, Outcome, Scope
 from llm_users.metrics.findings.gaps import TOGETHER_MS
 from llm_users.metrics.judge import conditions
-from llm_users.metrics.judge.evidence import Subject
+from llm_users.metrics.judge.evidence import RUN, Subject
 from llm_users.metrics.judge.slo import anything_judged
 from llm_users.metrics.summary import UNCORRECTED, FlowGroup, Group, Summary
 
@@ -106,7 +106,7 @@ def summary(stored: WireObject) -> Summary:
 
 
 def _add_checks(found: Summary) -> None:
-    found.checks = conditions.judge_run(found, _terms(Subject("run"), found))
+    found.checks = conditions.judge_run(found, _terms(RUN, found))
     for stage in found.stages:
         stage.checks = conditions.judge_stage(stage, _terms(Subject("stage", stage.load), stage))
     named: dict[Scope, Iterable[tuple[str, Group | FlowGroup]]] = {
@@ -129,7 +129,7 @@ def search(stored: WireObject) -> SearchResult:
         found.checks = [capacity]
         if found.exit_status != Outcome(found.checks).status:
             kind = Kind.RECORDS if found.exit_status == Exit.UNTRUSTED else Kind.OTHER_FAILURES
-            found.checks.append(Subject("run").check(kind, "something went wrong outside the steps"))
+            found.checks.append(RUN.check(kind, "something went wrong outside the steps"))
     for step in found.steps:
         step.checks = step.checks or _step_checks(step, found.allow_untrusted)
     return found
