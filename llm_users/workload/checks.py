@@ -1,8 +1,13 @@
 """Whether a reply is right: `workload.checks`."""
 
 import json
+import re
+import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from time import thread_time
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from llm_users.config import Checks, Config, Scenario, Workload
@@ -22,6 +27,8 @@ Check = Callable[[str], str | None]
 _Section = TypeVar("_Section", Workload, Scenario)
 
 _REGEX_SECONDS = 2.0
+_DEADLINE: ContextVar[float | None] = ContextVar("deadline", default=None)
+"""While a reply is held against a schema: the thread's CPU time at which all its patterns must be done."""
 
 
 def read_schemas(config: Config) -> Config:
@@ -97,19 +104,45 @@ def _references(node: Any) -> Iterator[str]:
         yield from _references(inner)
 
 
+def _search_until_deadline(pattern: str, text: str) -> object:
+    import regex
+
+    if (deadline := _DEADLINE.get()) is None:  # A locustfile's own use of jsonschema.
+        return re.search(pattern, text)
+    if (seconds := deadline - thread_time()) <= 0:
+        raise TimeoutError
+    return regex.search(pattern, text, concurrent=True, timeout=seconds)
+
+
+def _limit_schema_patterns() -> None:
+    """Replace `re.search` inside jsonschema, which has no option for that.
+
+    A validator with keywords of our own would not do: jsonschema drops it at each `$schema` that it meets.
+    """
+    for name, module in sys.modules.copy().items():
+        if name.startswith("jsonschema.") and vars(module).get("re") is re:
+            vars(module)["re"] = SimpleNamespace(**vars(re) | {"search": _search_until_deadline})
+
+
 def _schema_check(schema: Any) -> Check:
     from jsonschema import Draft202012Validator, validators
     from msgspec.json import decode
     from referencing import Registry
 
+    _limit_schema_patterns()
     # With a registry of its own, it never fetches a reference.
     validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
 
     def check(text: str) -> str | None:
+        before = _DEADLINE.set(thread_time() + _REGEX_SECONDS)
         try:
             error = next(validator.iter_errors(decode(text)), None)
         except (ValueError, RecursionError):
             return "The reply is not JSON"
+        except TimeoutError:
+            return f"checks.json_schema took over {_REGEX_SECONDS:g} s on the reply; simplify its patterns"
+        finally:
+            _DEADLINE.reset(before)
         # The reply's own values stay out, so that failures of one kind are counted together.
         place = error and "/".join(map(str, error.absolute_schema_path))
         return None if error is None else f"The reply does not meet checks.json_schema at {place}"

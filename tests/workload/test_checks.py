@@ -1,11 +1,13 @@
 import json
+import time
 
+import jsonschema
 import pytest
 
 from llm_users import Record, Request
 from llm_users.config import Config, load_config
 from llm_users.errors import InputError
-from llm_users.workload import canary
+from llm_users.workload import canary, checks
 from llm_users.workload.checks import Checker, read_schemas
 
 SCHEMA = {
@@ -92,3 +94,55 @@ def test_canaries():
     assert outcome(f"{own} {other}") == ("crosstalk", True)
     victim = checked(check, "never", reasoning=other)
     assert victim.message == f"The reply to victim holds the code of request {canary.request_id(other)}"
+
+
+SLOW = r"^(\w|\w\w|\s)+$"
+"""Both `re` and `regex` try every way to split the words before they give up on SENTENCE."""
+SENTENCE = (
+    "The quick brown fox jumps over the lazy dog and runs far away into the deep dark forest beyond " * 2
+    + "!"
+)
+DRAFT_7, DRAFT_2019 = (
+    "http://json-schema.org/draft-07/schema#",
+    "https://json-schema.org/draft/2019-09/schema",
+)
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply"),
+    [
+        ({"pattern": SLOW}, SENTENCE),
+        ({"not": {"pattern": SLOW}}, SENTENCE),
+        ({"propertyNames": {"pattern": SLOW}}, {SENTENCE: 1}),
+        ({"patternProperties": {SLOW: {}}}, {SENTENCE: 1}),
+        ({"additionalProperties": False, "patternProperties": {SLOW: {}}}, {SENTENCE: 1}),
+        ({"unevaluatedProperties": False, "patternProperties": {SLOW: {}}}, {SENTENCE: 1}),
+        (
+            {"$schema": DRAFT_2019, "unevaluatedProperties": False, "patternProperties": {SLOW: {}}},
+            {SENTENCE: 1},
+        ),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"pattern": SLOW}}}, [SENTENCE]),
+        ({"$schema": DRAFT_7, "items": {"$ref": "#"}, "pattern": SLOW}, [SENTENCE]),
+        ({"items": {"not": {"pattern": SLOW}}}, ["a" * 18 + "!"] * 5000),  # Each is far within the limit.
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_the_patterns_of_a_schema_share_a_time_limit(monkeypatch, schema, reply):
+    monkeypatch.setattr(checks, "_REGEX_SECONDS", 0.1)
+    check, began = checker(checks={"json_schema": schema}), time.thread_time()
+    record = checked(check, json.dumps(reply))
+    assert time.thread_time() - began < 1
+    assert record.error == "check_failed" and "json_schema took over 0.1 s" in record.message
+
+
+def test_words_that_backtrack_fail_a_sentence_and_the_next_reply_has_its_own_time(monkeypatch):
+    monkeypatch.setattr(checks, "_REGEX_SECONDS", 0.2)
+    check = checker(checks={"json_schema": {"pattern": r"^(\w+\s?)+$"}})
+    errors = [checked(check, json.dumps(text)).error for text in (SENTENCE, "Just words", "?")]
+    assert errors == ["check_failed", None, "check_failed"]
+
+
+def test_a_locustfiles_own_jsonschema_has_no_time_limit(monkeypatch):
+    monkeypatch.setattr(checks, "_REGEX_SECONDS", 0)
+    assert checked(checker(checks={"json_schema": {"pattern": "a"}}), '"a"').error == "check_failed"
+    jsonschema.validate("a", {"pattern": "a"})
