@@ -4,13 +4,13 @@ import re
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from llm_users.config.secret_names import Place, is_secret_name
 from llm_users.config.values import Problem, as_switch, to_name, to_text
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 KEY_SHAPE = re.compile(r"\b(hf_[A-Za-z0-9]{16}|(sk|nvapi)-[\w-]{16}|gsk_\w{16}|eyJ[\w-]{16})")
 """The beginnings of well-known kinds of key."""
 
-_CREDENTIAL = re.compile(r"auth(?!or(?!i[sz]ation))|cookie|key|token(?!s|iz)|secret|passw|credential", re.I)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HOLDS_PASSWORD = "holds a password; put it in an environment variable and write user:${NAME}@host"
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
@@ -29,7 +29,7 @@ def _check_header(name: str, value: str) -> None:
         raise Problem("holds a line break or a character that is not ASCII; remove or percent-encode it")
     if "${" in VARIABLE.sub("", value):
         raise Problem("has a ${ that is not a variable; write ${NAME}, with letters, digits and _")
-    if KEY_SHAPE.search(value) or (_CREDENTIAL.search(name) and _is_literal(value)):
+    if KEY_SHAPE.search(value) or (is_secret_name(name, Place.HEADER) and _is_literal(value)):
         raise Problem(
             "looks like a credential, and a config is copied into results. Put the secret in an environment "
             'variable and write "${NAME}" or "Bearer ${NAME}" here'
@@ -88,7 +88,7 @@ def to_url(value: Any, schemes: tuple[str, ...], bare_port: int | None = None) -
     if secret and not VARIABLE.fullmatch(secret):
         raise Problem(_HOLDS_PASSWORD)
     for name, _, text in (pair.partition("=") for pair in parts.query.split("&")):
-        credential = _CREDENTIAL.search(unquote(name)) or name.lower() in ("sig", "signature", "code")
+        credential = is_secret_name(unquote(name), Place.QUERY)
         if KEY_SHAPE.search(text) or (credential and text and not VARIABLE.fullmatch(text)):
             raise Problem(
                 "has a credential in its query; put it in an environment variable and write =${NAME}"

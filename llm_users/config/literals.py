@@ -10,19 +10,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from llm_users.config.http_values import KEY_SHAPE, VARIABLE
+from llm_users.config.secret_names import is_secret_name
 
 STAND_IN = "LLM_USERS_"
 """How the name of a variable that stands for a secret begins."""
-_SECRET_NAME = re.compile(
-    r"(api|access|secret|private|subscription|functions|auth|license)[_-]?key(_?id)?$|secret|passw|passphrase"
-    r"|credential|authorization|cookie|(^|[_.-])(pwd|pass|passcode|sig|signature|hmac|jwt|bearer|auth)(-?\d+)?$"
-    r"|(api|access|auth|bearer|session|security|refresh|id|hf)[_-]?token$|^(key|token)$",
-    re.IGNORECASE,
-)
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def map_texts(value: Any, change: Callable[[str, tuple[str, ...]], str], *key: str) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from llm_users.config.http_values import VARIABLE
-from llm_users.config.literals import STAND_IN, is_secret_name, map_texts
+from llm_users.config.literals import STAND_IN, map_texts
 from llm_users.config.scrub import Scrubber
+from llm_users.config.secret_names import is_secret_name
 from llm_users.config.target import Target
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError

@@ -9,13 +9,14 @@ from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
 from llm_users.errors import Exit, InputError
-from llm_users.plugin import locust_compat, system
+from llm_users.plugin import locust_compat, scrubbing, system
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.repeat import repeat_flags
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.terminal import Terminal
 from llm_users.plugin.worker.control import Worker
+from llm_users.plugin.worker.stats import REQUEST_TYPE
 
 
 @dataclass
@@ -60,6 +61,10 @@ def attach(environment: Environment, **_: Any) -> None:
     taskless = [each.__name__ for each in classes if is_llm_user(each) and not each._has_tasks()]
     locust_compat.patch_locust(environment, taskless, any(map(is_llm_user, environment.user_classes)))
     locust_compat.ignore_locusts_signal_handlers()
+    if COMMAND.parser:
+        scrubbing.hide_secret_options(options, list(locust_compat.marked_options(COMMAND.parser)))
+    scrubbing.scrub_logs()
+    locust_compat.scrub_stats(environment, REQUEST_TYPE)
     if not isinstance(runner, MasterRunner):
         Worker(environment)
     if isinstance(runner, WorkerRunner):

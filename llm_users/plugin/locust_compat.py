@@ -4,7 +4,7 @@ import inspect
 import logging
 import signal
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from time import monotonic
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ from locust.runners import MasterRunner, Runner, WorkerRunner
 
 from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import InputError
+from llm_users.plugin.scrubbing import scrub, scrubbed_error
 
 TESTED = "2.49"
 _FEWEST_FOR_NUMPY = 12
@@ -49,6 +50,7 @@ def check(runner: Runner) -> None:
         (argument_parser, "default_args_dict parse_timespan"),
         (parser, "_actions args_included_in_web_ui secret_args_included_in_web_ui"),
         (EventHook(), "_handlers"),
+        (runner.stats, "log_request log_error"),
         (stats, "bucket_response_time"),
         (stats.StatsError, "parse_error"),
         (stats.StatsCSVFileWriter, "stats_writer"),
@@ -190,6 +192,16 @@ def added_options(parser: Any, also: set[str]) -> Iterator[tuple[Any, bool]]:
     return ((action, action.dest in shown) for action in parser._actions if action.dest not in own)
 
 
+def marked_options(parser: Any) -> Iterator[tuple[Any, bool]]:
+    """As `added_options`, for those that take a value, but hidden only where their author asked for that.
+
+    Locust also hides every option in an argument group, such as ours.
+    """
+    for action, shown in added_options(parser, also=set()):
+        if action.nargs != 0:
+            yield action, shown or not hasattr(action, "include_in_web_ui")
+
+
 def parse_run_time(text: str) -> int:
     """As Locust reads -t. Raises ValueError."""
     return int(vars(argument_parser)["parse_timespan"](text))
@@ -326,6 +338,36 @@ def patch_locust(environment: Environment, taskless: list[str], timed_by_us: boo
                 raise
 
     stats.StatsCSVFileWriter.stats_writer = until_closed  # type: ignore[method-assign, assignment]
+
+
+def scrub_stats(environment: Environment, our_type: str) -> None:
+    """Keep secrets out of the names, failures and exceptions that Locust stores. No event lets us edit them.
+
+    It is done where they arise, as a worker's key may be unknown to its master. Requests of `our_type` hold
+    only a scenario's name and an error's.
+    """
+    log_request, log_error = environment.stats.log_request, environment.stats.log_error
+    scrub_name = lru_cache(maxsize=1024)(scrub)
+
+    def request(method: str, name: str, *args: Any, **kwargs: Any) -> None:
+        is_foreign = method != our_type and isinstance(name, str)
+        log_request(method, scrub_name(name) if is_foreign else name, *args, **kwargs)
+
+    def failure(method: str, name: str, error: Any) -> None:
+        if method != our_type:
+            text = stats.StatsError.parse_error(error)
+            name = scrub_name(name) if isinstance(name, str) else name
+            error = error if scrub(text) == text else scrub(text)
+        log_error(method, name, error)
+
+    def task_error(listener: Callable[..., None], exception: Exception, **others: Any) -> None:
+        listener(exception=scrubbed_error(exception), **others)
+
+    vars(environment.stats).update(log_request=request, log_error=failure)
+    listeners = environment.events.user_error._handlers
+    listeners[:] = [
+        partial(task_error, each) if inspect.getmodule(each) is runners else each for each in listeners
+    ]
 
 
 def log_task_errors_once(is_repeat: Callable[[], bool]) -> None:

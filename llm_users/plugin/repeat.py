@@ -1,6 +1,5 @@
 """The flags that a repeat of a run needs besides its config.yaml."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 from locust.env import Environment
 
 from llm_users.plugin import locust_compat
+from llm_users.plugin.scrubbing import is_secret_option, values_of
 
 _BUILT_IN_LOCUSTFILE = str(Path(__file__).with_name("locustfile.py"))
 _TAGS = {"tags", "exclude_tags"}
-_SECRET = re.compile(r"key|token(?!s|iz)|secret|passw|auth|credential|cookie")
 
 
 def repeat_flags(environment: Environment, parser: Any) -> list[str]:
@@ -41,5 +40,4 @@ def _own_options(options: Any, parser: Any) -> Iterator[Any]:
             continue
         yield action.option_strings[-1]
         if action.nargs != 0:
-            values = value if isinstance(value, list) else [value]
-            yield from values if shown and not _SECRET.search(name) else ["***"]
+            yield from ["***"] if is_secret_option(action, shown, value) else values_of(value)

@@ -4,6 +4,7 @@ import huggingface_hub.constants
 import pytest
 
 from llm_users.config import Config, Target, dump_config, parse_setting
+from llm_users.config.secret_names import Place, is_secret_name
 from llm_users.config.secrets import HUB_VARIABLES, SAVED_LOGIN, credentials, filled_params, hub_token
 from llm_users.errors import InputError
 
@@ -210,3 +211,23 @@ def test_no_part_of_an_echoed_key_is_left(monkeypatch, echo):
     scrub = credentials(Target(url="localhost", api_key_env="KEY")).scrub
     assert scrub(f"Wrong key {echo} given").replace("...", "") == "Wrong key *** given"
     assert scrub("100%25 of a\\/b... **sky**") == "100%25 of a\\/b... **sky**"
+
+
+@pytest.mark.parametrize(
+    ("names", "places"),
+    [
+        (
+            "api_key X-Auth key hf_token db_password client_secret Cookie Authorization",
+            "FIELD HEADER QUERY OPTION",
+        ),
+        ("prompt_cache_key eos_token oauth authorisation", "HEADER QUERY OPTION"),
+        ("db_pwd jwt passphrase X-Amz-Signature", "FIELD OPTION"),
+        ("sig signature", "FIELD QUERY OPTION"),
+        ("code", "QUERY"),
+        ("jwt_value pwd-db authority", "OPTION"),
+        ("max_tokens tokenizer bypass design pass_rate", ""),
+    ],
+)
+def test_where_a_name_means_a_secret(names, places):
+    for name in names.split():
+        assert [place.name for place in Place if is_secret_name(name, place)] == places.split(), name

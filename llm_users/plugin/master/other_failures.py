@@ -7,7 +7,7 @@ from locust.runners import Runner
 
 from llm_users.plugin import locust_compat
 from llm_users.plugin.master.run import Run
-from llm_users.plugin.scrubbing import scrubber_for
+from llm_users.plugin.scrubbing import scrub
 from llm_users.plugin.worker.stats import REQUEST_TYPE
 from llm_users.text.safe import one_line
 
@@ -20,8 +20,9 @@ _PLACE = re.compile(r'", line \d+, in (\w+)')
 def other_failures(runner: Runner, run: Run) -> dict[str, int]:
     """The most common failures, with their counts. Those inside a flow count as the flow's instead."""
     reports = [worker.report for worker in run.workers.all.values()]
-    in_flows = sum((Counter(report.failed_in_flows) for report in reports), Counter[str]())
-    scrub = scrubber_for(run.config)
+    in_flows: Counter[str] = Counter()
+    for call, count in (each for report in reports for each in report.failed_in_flows.items()):
+        in_flows[scrub(call)] += count
     found: Counter[str] = Counter()
 
     def add(text: str, count: int) -> None:
@@ -29,7 +30,7 @@ def other_failures(runner: Runner, run: Run) -> dict[str, int]:
 
     for error in runner.errors.values():
         if error.method != REQUEST_TYPE:
-            call = f"{error.method} {error.name}"
+            call = scrub(f"{error.method} {error.name}")
             excused = min(in_flows[call], error.occurrences)
             in_flows[call] -= excused
             add(f"{call}: {locust_compat.describe(error)}", error.occurrences - excused)

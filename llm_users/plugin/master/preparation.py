@@ -12,6 +12,7 @@ from llm_users.config.secrets import credentials
 from llm_users.errors import InputError
 from llm_users.plugin.master.lifecycle import Lifecycle, State
 from llm_users.plugin.messages import MAIN_TARGET, Setup
+from llm_users.plugin.scrubbing import hide_secrets_of
 from llm_users.plugin.system import off_loop
 from llm_users.workload import Source, Tokenizer, load_tokenizer
 from llm_users.workload.checks import read_schemas
@@ -97,6 +98,7 @@ def prepare(configs: dict[str, Config], uses_workload: bool, life: Lifecycle) ->
         sent = sent.model_copy(update={"workload": sent.workload.model_copy(update={"salt": salt})})
         setups[user_class] = Setup(sent.dump_with_secrets(), servers, ca_texts)
 
+    hide_secrets_of(resolved)
     config, servers = resolved[0], next(iter(setups.values())).servers
     life.enter(State.CHECKING, "loading the tokenizer")
     tokenizer = off_loop(lambda: load_tokenizer(config.tokenizer, servers[MAIN_TARGET].tokenizer_hint))

@@ -34,6 +34,7 @@ from llm_users.plugin.messages import (
     ToMaster,
     ToWorker,
 )
+from llm_users.plugin.scrubbing import hide_secrets_of, scrub, scrubbed_error
 from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.run import WorkerRun
 from llm_users.plugin.worker.user_tracker import UserTracker
@@ -107,18 +108,15 @@ class Worker:
 
     def _spawn(self, work: Callable[..., None], *args: Any) -> None:
         def crashed(greenlet: Any) -> None:
-            self._send(
-                Failed(
-                    f"a worker failed unexpectedly, with {greenlet.exception!r:.200}; its log has the cause."
-                )
-            )
+            cause = scrub(repr(greenlet.exception))
+            self._send(Failed(f"a worker failed unexpectedly, with {cause:.200}; its log has the cause."))
 
         self._greenlets.spawn(work, *args).link_exception(crashed)
 
     def _on_user_error(self, user_instance: Any, exception: Exception, **_: Any) -> None:
         if isinstance(exception, InputError):  # Such as an unknown target, which no later task will find.
-            self._send(Failed(str(exception)))
-        self.user_tracker.raised(user_instance, exception)
+            self._send(Failed(scrub(str(exception))))
+        self.user_tracker.raised(user_instance, scrubbed_error(exception))
 
     def _serve(self, message: Prepare) -> None:
         with tempfile.TemporaryDirectory(prefix="llm-users-") as scratch:
@@ -158,6 +156,7 @@ class Worker:
         else:
             tokenizer = system.off_loop(lambda: unpack_tokenizer(packed))
         endpoints = {name: Endpoint(setup, tokenizer, scratch) for name, setup in message.setups.items()}
+        hide_secrets_of(each.config for each in endpoints.values())
         warnings = system.raise_open_files_limit(next(iter(endpoints.values())).config, message.workers)
         self._epoch = epoch = self._measure_epoch()
         return WorkerRun(
