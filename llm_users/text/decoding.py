@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from llm_users.errors import InputError
-from llm_users.limits import MIB, PROMPT_BYTES
+from llm_users.limits import GZIP_LINES, GZIP_LINES_A_BYTE, MIB, PROMPT_BYTES
 
 _CHUNK = 1 << 16
 _SAMPLE_BYTES = 200_000
@@ -28,6 +29,23 @@ _NOT_TEXT = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file itself with `git lfs pull`",
     rb"(?i)\s*<(!doctype html|html)": "a web page; download the raw file instead",
 }
+
+
+class _Gzip(gzip.GzipFile):
+    """Refuses a file that unpacks to far more lines than its size can account for, as each takes time."""
+
+    fileobj: Any
+    _lines = 0
+
+    def read1(self, size: int = -1) -> bytes:
+        data = super().read1(size)
+        self._lines += max(data.count(b"\n"), data.count(b"\r"))
+        if self._lines > GZIP_LINES + GZIP_LINES_A_BYTE * self.fileobj.tell():
+            raise InputError(
+                f"{self.name} unpacks to over {GZIP_LINES:,} lines that are nearly all empty or the same, "
+                "which is the limit; remove them"
+            )
+        return data
 
 
 class TextFile:
@@ -101,7 +119,7 @@ class TextFile:
     def _open(self) -> Iterator[io.TextIOWrapper]:
         try:
             with self.path.open("rb") as file:
-                stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                stream = _Gzip(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
                 if not file.seekable():  # A pipe, such as a config on stdin.
                     stream = io.BufferedReader(io.BytesIO(stream.read(PROMPT_BYTES + 1)))
                 self._encoding = self._encoding or self._guess_encoding(stream)

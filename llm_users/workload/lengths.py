@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import TypeVar
 
 from llm_users.config import Choice, Empirical, Length, Lognormal, Normal, Uniform
@@ -45,6 +45,21 @@ def longest_without_tail(length: Length, share: float) -> int:
         case Empirical():
             return max(bar.max for bar in length.histogram if bar.weight)
     return longest(length)
+
+
+def average(length: Length) -> float:
+    """The mean of the draws. That of a bell curve is approximate, as its bounds move it."""
+    match length:
+        case int():
+            return length
+        case Uniform():
+            return (length.min + length.max) / 2
+        case Choice():
+            return fmean(length.values, length.weights)
+        case Empirical():
+            bars = length.histogram
+            return fmean([(bar.min + bar.max) / 2 for bar in bars], [bar.weight for bar in bars])
+    return fmean(map(_quantile_function(length), (share / 100 for share in range(1, 100))))
 
 
 def _quantile_function(length: Normal | Lognormal) -> Callable[[float], int]:

@@ -7,12 +7,14 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Self
 
 from llm_users.config import Config, Pause, Scenario
+from llm_users.limits import REQUEST_TOKENS
 from llm_users.workload.batches import QUERY_TOKENS, next_batch
 from llm_users.workload.counting import TokenCounter
 from llm_users.workload.job import Events, Job, Turn, Uncounted, requests_of
 from llm_users.workload.layout import SEPARATOR, Layout
 from llm_users.workload.lengths import sampler, weighted
 from llm_users.workload.scenarios import resolve_scenarios
+from llm_users.workload.sizes import check_request_size, check_size
 from llm_users.workload.synthetic import Synthetic
 from llm_users.workload.token_limits import TokenLimits
 from llm_users.workload.tokenizer import Tokenizer
@@ -63,6 +65,8 @@ class Source:
 
         stated: dict[str | None, ServerLimits] = {None: (max_input_tokens, max_total_tokens)}
         stated.update((target_limits or {}).items())
+        systems = sum(each.system_tokens or 0 for each in config.workload.scenarios)  # Workers hold them all.
+        check_size("the sum of the scenarios' system_tokens", systems, REQUEST_TOKENS, "tokens")
         scenarios = resolve_scenarios(config)
         self._scenarios = [
             _ScenarioJobs(
@@ -131,6 +135,7 @@ class _ScenarioJobs:
         self._batches = self._api.takes in ("texts", "query and texts")
         self._events: Events = Counter() if self._batches else counts
         """What happened to the texts of a batch counts once for its request."""
+        check_request_size(scenario, min(filter(None, stated), default=None))
         self._tools = read_tools(scenario.tools)
         self._canaries = scenario.checks.canary if scenario.checks and self._api.takes == "prompt" else 0
         self._limits = self._token_limits(tokenizer, stated)
