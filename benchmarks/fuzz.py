@@ -29,7 +29,9 @@ with atheris.instrument_imports(include=["llm_users.clients"]):
     from llm_users.datatypes.request import Request
 
 CAPTURES = Path(__file__).parents[1] / "tests/fixtures/captures"
-RECORDER = Recorder(Target(url="http://host").description, True, lambda text: len(text.encode()), True, str)
+RECORDER = Recorder(
+    Target(url="http://host").description, True, lambda text: len(text.encode()), True, str, {}
+)
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
 GRPC_HEADERS = [(b":method", b"POST"), (b":scheme", b"http"), (b":path", b"/m"), (b":authority", b"host")]
 EVENTS = {

@@ -56,7 +56,8 @@ class Client:
         """Unix time minus monotonic time."""
         self._timeouts, self._count = (target.timeout, target.stall_timeout), count
         self._api = api = cast(Adapter, target.description)
-        self._recorder = Recorder(api, target.streams, self._tokens, exact, scrubber(target))
+        params = {"ignore_eos": target.ignore_eos} | target.params
+        self._recorder = Recorder(api, target.streams, self._tokens, exact, scrubber(target), params)
         if server.exact_model and target.model in (None, server.model):
             target = target.model_copy(update={"model": server.exact_model})
         self._replicas = [(each.url, api.transport(each, server)) for each in target.replicas]

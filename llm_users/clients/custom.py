@@ -147,7 +147,7 @@ class _Custom(Adapter):
         if isinstance(body, dict):
             params = to.params_of(request)
             body = {name: value for name, value in body.items() if name not in params} | overlay(params)
-        reply.limit = request.max_tokens or reply.limit
+        reply.limit, reply.any_reason = request.max_tokens or reply.limit, True
         return HttpCall(to.path, body if isinstance(body, bytes) else encode_json(body), _Parser(api, reply))
 
 

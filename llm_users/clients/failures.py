@@ -26,6 +26,11 @@ OVERLOADED = "overloaded"
 INVALID_REQUEST = "invalid_request"
 UNKNOWN_MODEL = "unknown_model"
 
+# Replies that ended in order, but without the work that was asked for.
+PROMPT_CUT = "prompt_cut"
+REPLY_CUT = "reply_cut"
+BAD_TOOL_CALL = "bad_tool_call"
+
 # The client hung up: the status of these is `cut_off`.
 CUT_OFF = "cut_off"
 ABANDONED = "abandoned"
@@ -38,6 +43,9 @@ TESTER_BUG = "tester_bug"
 _REFUSALS = frozenset(
     {"http_401", "http_403", "http_404", UNKNOWN_MODEL}
     | {"grpc_unauthenticated", "grpc_permission_denied", "grpc_not_found"}
+)
+OVERLOADS = frozenset(
+    {"http_429", "http_503", "http_529", OVERLOADED, "grpc_resource_exhausted", "grpc_unavailable"}
 )
 _OVERLOAD_CLUES = ("overloaded", "rate_limit", "resource_exhausted", "over_capacity", "queue is full")
 _WORDS_BYTES = 64 * 1024

@@ -10,21 +10,22 @@ from itertools import pairwise
 from llm_users.clients import failures, tpot
 from llm_users.clients.lateness import lateness, looks_buffered
 from llm_users.clients.reply import Reply, ToolCall
+from llm_users.clients.work import check_work
 from llm_users.config.literals import Literals
 from llm_users.config.scrub import Scrubber
 from llm_users.datatypes.api import Api
 from llm_users.datatypes.messages import media_parts
 from llm_users.datatypes.record import TOUCHED_MS, CountedBy, Record, Status, pack_gaps
 from llm_users.datatypes.request import Request
-from llm_users.datatypes.untyped import WireObject
+from llm_users.datatypes.untyped import UserData, WireObject
 from llm_users.text.safe import one_line
 
 _MESSAGE_CHARS = 400
 _ID_CHARS = 1024
 _ID_HEADERS = (b"x-request-id", b"request-id", b"x-amzn-requestid", b"apim-request-id")
 _LONGEST_RETRY_AFTER = 3600.0
-_ONE_BURST = 0.05
-"""A buffered stream that took less than this share of its TTFT was one burst, in however many reads."""
+_ONE_BURST, _IN_A_BURST = 0.05, 0.003
+"""A stream that took less than this share of its TTFT was one burst, if its events were this close."""
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Recorder:
     count: tpot.Count
     exact: bool
     scrub: Callable[[str], str]
+    params: UserData
+    """The target's, with `ignore_eos`."""
+    _burst_gap: float = _IN_A_BURST
+    """It falls once other replies have shown that the server really is that fast."""
 
     def record(self, request: Request, reply: Reply, epoch: float, url: str | None = None) -> Record:
         failure = reply.failure
@@ -69,14 +74,17 @@ class Recorder:
             server_id=self._server_id(request, reply),
             conversation=request.conversation,
             url=url,
+            model=self._clean(reply.model, _MESSAGE_CHARS)
+            if reply.model and type(reply.model) is str
+            else None,
         )
         if failure is not None:
             message = _without_own_secrets(failure.message, request)
             record.error, record.message = failure.name, self._clean(message, _MESSAGE_CHARS)
             record.server_id = record.server_id and _without_own_secrets(record.server_id, request)
             record.retry_after_s = _retry_after(reply.headers)
-        if status == "cut_off" and reply.sent is not None:
-            record.silent_ms = _ms(reply.ended - (reply.last_output() or reply.sent))
+        if status == "cut_off":
+            record.silent_ms = _ms(reply.ended - (reply.last_output() or reply.sent or reply.start))
         if self.api.takes == "audio":
             sounds = (part["media"] for part in media_parts(request.messages or ()) if "media" in part)
             record.audio_s = sum(sound.seconds or 0 for sound in sounds) or reply.audio_seconds
@@ -85,6 +93,8 @@ class Recorder:
             self._add_times(record, reply, late_gaps)
         else:
             record.items, record.body = len(request.texts or ()), reply.body
+        if status == "ok":
+            check_work(request, self.params | request.params, reply, record, self.exact)
         return record
 
     def _clean(self, text: str, limit: int) -> str:
@@ -120,8 +130,9 @@ class Recorder:
         if reply.output_tokens and (thinks or reply.reasoning_tokens):
             _add_uncounted_reasoning(reply, reply.output_tokens)
         record.output_tokens, record.counted_by = self._output_tokens(record, reply)
-        if not (record.text or record.reasoning or record.tool_calls or self.api.takes == "audio"):
-            record.no_text = record.status == "ok" and (record.output_tokens or 0) > 1
+        if not (record.text.strip() or record.reasoning or record.tool_calls or self.api.takes == "audio"):
+            # A single token may well be one without text, such as the mark that opens the reasoning.
+            record.no_text = record.status == "ok" and request.max_tokens != 1
         record.reasoning_tokens = reply.reasoning_tokens and min(
             reply.reasoning_tokens, record.output_tokens or 0
         )
@@ -171,9 +182,8 @@ class Recorder:
             timed = tpot.without_summary(reply, stream) if reply.reasoning_tokens else stream
             hidden = hidden or timed is not stream
             pace = tpot.seconds_per_token(timed, self.count if self.exact else None)
-            times = stream.times
-            if record.buffered and times[-1] - times[0] < _ONE_BURST * (times[0] - reply.start):
-                pace = "at_once"
+            if self._was_one_burst(stream.times, reply, record.buffered):
+                record.buffered, pace = True, "at_once"
         elif reply.streamed and reply.text is None:
             pace = "uncounted"
         if not isinstance(pace, str):
@@ -182,6 +192,18 @@ class Recorder:
             if pace == "at_once" and (record.late_first_ms or record.late_last_ms):
                 pace = "read_late"
             record.no_tpot = "hidden_reasoning" if hidden and pace in ("one_event", "uncounted") else pace
+
+    def _was_one_burst(self, times: Sequence[float], reply: Reply, buffered: bool) -> bool:
+        """A proxy that has held a whole reply back may pass it on in several writes."""
+        if len(times) < 2:
+            return False
+        span = times[-1] - times[0]
+        gap, explained = span / (len(times) - 1), reply.held_for_ack or bool(reply.late_reads)
+        if span >= _ONE_BURST * (times[0] - reply.start):
+            if len(times) > 2 and not (buffered or explained):
+                self._burst_gap = min(self._burst_gap, gap / 2)
+            return False
+        return buffered or (0 < gap < self._burst_gap and len(times) > 2 and not explained)
 
     def _streamed_tokens(self, record: Record, reply: Reply, hidden: int) -> int:
         """The tokens that were streamed. Where words are only an estimate, the event count may be closer."""

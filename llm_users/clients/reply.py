@@ -100,6 +100,7 @@ class Reply(msgspec.Struct, eq=False):
     """The time and choice of each event without text. Only the server's count tells if it is a token."""
     finishes: dict[int, float] = {}
     """By choice, when its finish reason came."""
+    events_at_finish: int = 0
     streamed: bool = True
     """False for a reply that came whole, whose tokens have no times."""
     choices: int = 1
@@ -109,12 +110,18 @@ class Reply(msgspec.Struct, eq=False):
     """The whole text, if it is not the tokens' texts joined."""
     body: bytes = b""
     server_id: str | None = None
+    model: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     audio_seconds: float | None = None
     finish_reason: str | None = None
+    any_reason: bool = False
+    """The API is the user's own, whose finish reasons we cannot know."""
+    early_reasons: bool = False
+    """Tokens came after a finish reason, so this server's reasons do not mark the end."""
+    refused: bool = False
     whole: bool = False
     """The last token has come, so a connection that breaks or stalls from now on is no failure."""
     token_per_event: bool = False
@@ -208,8 +215,12 @@ class Reply(msgspec.Struct, eq=False):
             self.finish_reason = reason
         if name:
             raise Failure(name, f"The server gave up, with finish_reason {reason}")
+        if len(self.times) > self.events_at_finish and choice in self.finishes and self.choices == 1:
+            self.early_reasons, self.finishes[choice] = True, self.now
+        self.events_at_finish = len(self.times)
         self.finishes.setdefault(choice, self.now)
-        self.whole = bool(self.times) and len(self.finishes) >= self.choices
+        finished = self.is_full if self.early_reasons else len(self.finishes) >= self.choices
+        self.whole = bool(self.times) and finished
 
     def end(self) -> None:
         """The reply is complete, as of `now`."""

@@ -40,15 +40,30 @@ def text_of(said: Message) -> str:
     return "" if content is None else str(content)
 
 
+def all_text(said: Message) -> str:
+    """A message's text with its reasoning and its tool calls, which a server counts too."""
+    calls = [call.get("function") or {} for call in said.get("tool_calls") or ()]
+    texts = [
+        said.get("reasoning_content"),
+        text_of(said),
+        *(call.get(key) for call in calls for key in ("name", "arguments")),
+    ]
+    return "\n".join(str(text) for text in texts if text)
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        _check_object(text)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return False
+    return True
+
+
 def arguments_of(call: WireObject) -> str:
     """A tool call's arguments as a JSON object. Servers refuse a history with others, such as cut ones."""
     arguments = call.get("function", {}).get("arguments") or "{}"
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    try:
-        _check_object(text)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return json.dumps({"arguments": text}, ensure_ascii=False)
-    return text
+    return text if is_json_object(text) else json.dumps({"arguments": text}, ensure_ascii=False)
 
 
 def media_kind(part: Any) -> str | None:

@@ -25,6 +25,8 @@ TOUCHED_MS = 5.0
 TESTER_ERRORS = frozenset({"tester_out_of_files", "tester_out_of_ports", "tester_bug"})
 """Failure names that are the tester's fault, not the server's."""
 
+CROSSTALK = "crosstalk"
+
 NO_TPOT = {
     "not_streamed": "the server answered in one piece, though it was asked to stream",
     "one_event": "the reply came in one event",
@@ -36,6 +38,26 @@ NO_TPOT = {
     "miscounted": "the server counted fewer tokens than it streamed",
 }
 """The values of `Record.no_tpot`, each with a clause that follows "because"."""
+
+DOUBTS = {
+    "refused": "were refusals, or were stopped by a content filter",
+    "too_long": "were far longer than asked for. Check that the server applies the limit on tokens",
+    "overcounted": (
+        "were counted as far more tokens than their text can hold. Unless that is hidden reasoning, "
+        "the throughput reads too high"
+    ),
+    "one_word": "repeated one word over and over. Check the model and its sampling settings",
+    "media_uncounted": (
+        "were counted as if their prompts had no images or audio. Check that the model takes them"
+    ),
+    "unchecked": "were not held to workload.checks, as they were tool calls or began with a canary's code",
+}
+"""The values of `Record.doubts`, each with the words that follow "5 of 9 replies"."""
+
+CUT_SHARE, CUT_TOKENS = 0.75, 64
+"""A server's count of a prompt that is this far below ours is more than two tokenizers differ by."""
+WHOLLY_CACHED = 32
+"""A server that counts only what it had not cached gives at most this for a prompt that it has seen."""
 
 GAVE_UP = {
     **dict.fromkeys(("insufficient_system_resource", "overloaded", "resource_exhausted"), "overloaded"),
@@ -51,9 +73,13 @@ GAVE_UP = {
 }
 """The finish reasons by which a server gives up, in any API, each with the name of that failure."""
 
-_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_AT_LIMIT = (
+    *("length", "max_tokens", "max_output_tokens", "max_length", "token_limit", "limit"),
+    *("model_length", "model_context_window_exceeded"),
+)
 _FINISHED = (
     *("stop", "eos", "eos_token", "end_id", "end_turn", "completed", "stop_sequence", "stop_words"),
+    *("end", "end_of_turn", "end_of_text", "eot", "complete", "finished", "done", "word", "tool_call"),
     *("tool_calls", "function_call", "tool_use", "pause_turn", "content_filter", "refusal", "repetition"),
 )
 
@@ -105,7 +131,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     late_ms: float = 0.0
     """The most that the tester's own delay may have moved the send, the first token or the last."""
     idle_ms: float = 0.0
-    """For a user that sends back to back, the time lost to the tester's own delay since its last reply."""
+    """How long the user stood waiting for the tester since its last reply, without its own pauses."""
     buffered: bool = False
     """Many events came all at once, as if something on the way had held them back."""
     retried: bool = False
@@ -142,9 +168,19 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     held_for_ack: bool = False
     """The server sent no more until our delayed ACK, as one without TCP_NODELAY does."""
     no_text: bool = False
-    """A success of several tokens that held no text, reasoning or tool call."""
+    """A success that held no text, reasoning or tool call, though it had room for several tokens."""
     retry_after_s: float | None = None
     """How long a server that refused the request asked us to wait."""
+    model: str | None = None
+    """The model that the reply names."""
+    calls: int = 0
+    """The tool calls in the reply. Those that are broken or cut are among them."""
+    broken_calls: int = 0
+    """With torn arguments, no name, or the name of a tool that was not offered."""
+    cut_calls: int = 0
+    """Torn because the reply reached its limit."""
+    doubts: tuple[str, ...] = ()
+    """What is odd about a success, as short, stable names."""
     text: str = ""
     """The reply, without reasoning. Like the fields after it, it is not stored."""
     reasoning: str = ""
@@ -235,6 +271,8 @@ class Flow(msgspec.Struct, kw_only=True, gc=False):
     start: float
     elapsed: float = 0.0
     flow_ms: float
+    silent_ms: float | None = None
+    """For a flow that was cut off, how long it had then gone without a token or a finished call."""
     worker: str = "local"
     stage: int | None = None
     warmup: bool = False

@@ -40,6 +40,8 @@ class Request(msgspec.Struct):
     """Requests with the same one go to the same replica."""
     id: str | None = None
     """Sent in `target.request_id_header`. The client makes one where there is none."""
+    new_tokens: int | None = None
+    """How much of the prompt no cache can hold, where the workload knows that."""
 
     def as_text(self) -> str:
         """What a raw-prompt API is sent: the prompt, or else the text of the messages."""

@@ -48,6 +48,22 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     """Requests that it was given or had open, and of which no record came."""
 
 
+class UserTime(msgspec.Struct, kw_only=True):
+    """What became of the planned users in the measured time of a stage, or of a run without stages."""
+
+    stage: int | None = None
+    seconds: float = 0.0
+    """For how long there were users."""
+    planned_s: float = 0.0
+    """Like the next two, in seconds summed over users. Users that stopped by themselves are not planned."""
+    unstarted_s: float = 0.0
+    """Of users that the ramp was late to start."""
+    held_s: dict[str, float] = {}
+    """Of users that waited because the server had turned them away, by the failure."""
+    reached: int | None = None
+    """The users at the end, if the ramp had not finished."""
+
+
 class RunInfo(msgspec.Struct, kw_only=True):
     """Times are Unix seconds on the master's clock."""
 
@@ -80,5 +96,6 @@ class RunInfo(msgspec.Struct, kw_only=True):
     """The commonest failures that have no record: those of ordinary Locust users, and tasks that raised."""
     users_stopped: list[float] = []
     """When each user stopped by itself, as by raising StopUser."""
+    user_time: list[UserTime] = []
     server_cached_share: float | None = None
     """The prefix cache's hit rate over the run, from the server's metrics."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from llm_users.config import Checks, Config, Scenario, Workload
 from llm_users.datatypes.messages import text_of
-from llm_users.datatypes.record import Record
+from llm_users.datatypes.record import CROSSTALK, Record
 from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
 from llm_users.limits import CHECK_BYTES, MIB
@@ -20,7 +20,6 @@ from llm_users.text.safe import one_line
 from llm_users.workload import canary
 
 CHECK_FAILED = "check_failed"
-CROSSTALK = "crosstalk"
 
 Check = Callable[[str], str | None]
 """Says what is wrong with a reply's text, if anything is."""
@@ -201,10 +200,11 @@ class Checker:
             return
         is_call = request.tools and record.tool_calls
         generates = request.texts is None and not request.probe
-        # A canary's reply begins with its code, and a tool call is not the answer yet.
-        if record.status != "ok" or not generates or is_canary or is_call:
+        if record.status != "ok" or not generates:
             return
-        if problem := next(filter(None, (check(record.text) for check in checks)), None):
+        if is_canary or is_call:  # A canary's reply begins with its code, and a call is not the answer yet.
+            record.doubts += ("unchecked",)
+        elif problem := next(filter(None, (check(record.text) for check in checks)), None):
             fail(record, CHECK_FAILED, problem)
 
     def _check_codes(self, request: Request, record: Record) -> bool:

@@ -9,7 +9,7 @@ from itertools import chain, count, islice
 from msgspec.structs import replace
 
 from llm_users.config import Config, Scenario, Workload
-from llm_users.datatypes.messages import media_parts
+from llm_users.datatypes.messages import all_text, media_parts
 from llm_users.errors import Fix, InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
 from llm_users.workload.job import Events, Job, Turn, Uncounted, requests_of
@@ -17,7 +17,6 @@ from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.read_ahead import ReadAhead
 from llm_users.workload.token_limits import TokenLimits
 from llm_users.workload.tokenizer import Tokenizer
-from llm_users.workload.tools import all_text
 
 _DEFAULT_OUTPUT: int = Workload.model_fields["output_tokens"].default
 _TURN_SIZE = 30

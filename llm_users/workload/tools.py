@@ -4,7 +4,6 @@ import json
 from itertools import islice
 from typing import Any
 
-from llm_users.datatypes.messages import Message, text_of
 from llm_users.errors import InputError
 from llm_users.text.decoding import TextFile
 
@@ -56,14 +55,3 @@ def read_tools(tools: str | list[Any] | None) -> str | None:
     except (ValueError, RecursionError) as error:
         cause = f"it is not JSON ({error}); correct it" if isinstance(error, json.JSONDecodeError) else error
         raise InputError(f"{tools if isinstance(tools, str) else 'workload.tools'}: {cause}") from None
-
-
-def all_text(said: Message) -> str:
-    """A message's text with its reasoning and its tool calls, which a server counts too."""
-    calls = [call.get("function") or {} for call in said.get("tool_calls") or ()]
-    texts = [
-        said.get("reasoning_content"),
-        text_of(said),
-        *(call.get(key) for call in calls for key in ("name", "arguments")),
-    ]
-    return "\n".join(str(text) for text in texts if text)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from llm_users.config import Scenario
-from llm_users.datatypes.messages import message
+from llm_users.datatypes.messages import all_text, message
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.untyped import UserData, WireObject
@@ -16,7 +16,6 @@ from llm_users.workload.history import History, user_message
 from llm_users.workload.job import CountedMessage, Job, Turn
 from llm_users.workload.layout import SEPARATOR, Layout
 from llm_users.workload.random_text import SLICE_TOKENS, RandomText, Span
-from llm_users.workload.tools import all_text
 
 if TYPE_CHECKING:  # Pillow is imported only by the runs that need it.
     from llm_users.workload.media import Images, Sounds
@@ -67,7 +66,7 @@ class ScenarioSetup(NamedTuple):
             return None
         request = self.request(job, turn, 0)
         request.prompt = self.random.prompt("turn 0", job.index, turn.input_tokens)
-        request.input_tokens = turn.input_tokens
+        request.input_tokens = request.new_tokens = turn.input_tokens
         return request
 
 
@@ -98,9 +97,19 @@ class TurnWriter:
             self._fill_batch(request, turn)
         elif self._add_turn(request, turn, before):
             self._history.fill(request)
+            request.new_tokens = self._new_tokens(request, turn)
         else:
             return None
         return request
+
+    def _new_tokens(self, request: Request, turn: Turn) -> int | None:
+        """None for a prompt that is a file's text alone, which may have been sent before."""
+        if self._blocks:
+            return self._blocks.unshared(turn)
+        if turn.text is None:
+            shared = sum(span[2] for span in self._prefix()) if self._number == 0 else 0
+            return min(turn.input_tokens - shared, self._history.messages[-1][1])
+        return turn.input_tokens if turn.input_tokens < (request.input_tokens or 0) else None
 
     def _name(self, what: str) -> tuple[str, int]:
         """The series and number of a span that is this turn's alone."""

@@ -206,13 +206,13 @@ def test_counts_under_each_servers_names(closing):
         ),
         (event({"choices": [{"finish_reason": "stop"}], "x_groq": {"error": "over_capacity"}}), "overloaded"),
         (STOP + event({"code": 500, "message": "Engine died"}), "server_error"),
-        (chat(finish="something_new"), None),
+        (STOP, None),
     ],
 )
 def test_ways_in_which_a_server_gives_up(closing, error):
     record = parse(stream(chat("a"), closing, DONE))
     assert record.error == error
-    assert record.finish_reason is None or known_finish(record.finish_reason) == bool(error)
+    assert record.finish_reason is None or known_finish(record.finish_reason)
 
 
 def test_late_gaps_are_those_of_the_choice_that_is_recorded():
@@ -348,4 +348,5 @@ def test_events_in_any_order_give_figures_that_agree_with_each_other():
 def test_a_reply_whose_tokens_all_lack_text_is_marked():
     assert figures(*paced(*[chat("")] * 5), STOP, usage(5), DONE).no_text
     assert not figures(*paced(*[chat("")] * 4, chat("a")), STOP, usage(5), DONE).no_text
-    assert not figures(STOP, usage(1), DONE).no_text
+    assert figures(STOP, usage(1), DONE).no_text
+    assert not parse(stream(STOP, usage(1), DONE), request=Request("Hi", 1)).no_text

@@ -19,6 +19,8 @@ CAPTURES = Path(__file__).parents[1] / "fixtures/captures"
 TGI = Path(__file__).parents[3] / "shared/data/wire/tgi"
 needs_tgi_files = pytest.mark.skipif(not TGI.is_dir(), reason="TGI's own files are not here")
 APIS = {
+    "tgi-stream": "tgi",
+    "tgi-generate": "tgi",
     "responses": "openai-responses",
     "messages": "anthropic-messages",
     "completions": "openai-completions",
@@ -50,6 +52,14 @@ SUCCESSES = {
     "ollama-embeddings": (13, None, None, None, ""),
     "ollama-too-long-truncated": (1024, None, 1, "stop", ""),
     "ollama-tool-call": (106, None, 30, "tool_calls", ""),
+    "tgi-chat": (33, None, 5, "length", "Hello! I'm h"),
+    "tgi-completions": (5, None, 5, "length", " Paris. Pari"),
+    "tgi-generate": (5, None, 5, "length", " Paris. Pari"),
+    "tgi-stream-eos": (12, None, 35, "eos_token", "Hello! I'm s"),
+    "tgi-stream-partial-utf8": (18, None, 6, "length", "🐈🐈"),
+    "tgi-stream": (5, None, 5, "length", " Paris. Pari"),
+    "tgi-tool-call-cut-by-length": (168, None, 4, None, ""),
+    "tgi-tool-call": (168, None, 21, None, ""),
     "transformers-chat-stream": (33, None, 5, "length", "Hello! I'm h"),
     "transformers-completions-stream": (5, None, 5, "length", " Paris. Pari"),
     "vllm-chat-special-tokens": (34, 0, 10, "length", "Hugging Face"),
@@ -114,7 +124,18 @@ def test_captured_replies(name):
         assert (record.status, record.counted_by in ("server", None)) == ("ok", True)
         counts = (record.input_tokens, record.cached_tokens, record.output_tokens)
         assert (*counts, record.finish_reason, record.text[:12]) == SUCCESSES[name]
-        assert record.finish_reason is None or (known_finish(record.finish_reason) and record.server_id)
+        assert record.finish_reason is None or known_finish(record.finish_reason)
+        assert record.finish_reason is None or record.server_id or name.startswith("tgi")
+
+
+@pytest.mark.parametrize("name", [name for name, facts in SUCCESSES.items() if facts[2]])
+def test_no_healthy_capture_fails_when_its_length_is_forced_or_its_call_required(name):
+    _, _, tokens, reason, _ = SUCCESSES[name]
+    limit = tokens if reason in ("length", "max_output_tokens") or "length" in name else 1000
+    params = {"tool_choice": "required"} if "tool-call" in name else {}
+    request = Request("one two three", limit, params=params, tools=[{"function": {}}] if params else None)
+    record = parse([(CAPTURES / f"{name}.http").read_bytes()], api_of(name), request, ignore_eos=True)
+    assert (record.status, record.doubts) == ("ok", ())
 
 
 @pytest.mark.parametrize(

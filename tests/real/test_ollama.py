@@ -45,11 +45,11 @@ def test_counts_and_times_are_ollamas_own(runs, ollama):
     assert not any("does not list" in warning for warning in run.summary["warnings"])
 
 
-def test_a_prompt_that_ollama_cuts_in_silence_is_named(runs, ollama):
+def test_a_prompt_that_ollama_cuts_in_silence_is_a_failure(runs, ollama):
     workload = {"input_tokens": 600, "output_tokens": 4}
     config = runs.config(
         ollama.url, "openai-chat", {}, workload, tokenizer=ollama.tokenizer, load={"requests": 1}
     )
-    run = runs.run(config, "--allow-untrusted").wait(0)
+    run = runs.run(config, "--allow-untrusted").wait(1)
     assert run.records[0]["input_tokens"] <= 256
-    assert any("did not do the work" in warning for warning in run.summary["warnings"])
+    assert list(run.summary["errors"]) == ["prompt_cut"]

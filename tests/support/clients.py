@@ -62,7 +62,10 @@ def parse(steps, api="openai-chat", request=REQUEST, count=count_words, exact=Tr
             reply.now += step
     assert reply.done
     streams = target.get("stream", True) and find_api(api).streams
-    return Recorder(find_api(api), streams, count or (lambda _: None), exact, str).record(request, reply, 0)
+    params = {"ignore_eos": target.get("ignore_eos")} | target.get("params", {})
+    return Recorder(find_api(api), streams, count or (lambda _: None), exact, str, params).record(
+        request, reply, 0
+    )
 
 
 def until(condition, timeout=20):

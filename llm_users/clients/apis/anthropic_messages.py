@@ -155,6 +155,7 @@ class _Usage(msgspec.Struct, gc=False):
 
 class _Message(msgspec.Struct, gc=False):
     id: str | None = None
+    model: Any = None
     content: list[_Block] | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
@@ -191,7 +192,7 @@ class Parser:
         if event.content_block is not None:
             self._block(event.content_block, event.index)
         elif isinstance(event.message, _Message):
-            reply.server_id = event.message.id
+            reply.server_id, reply.model = event.message.id, event.message.model
             self._count_input(event.message.usage)
         elif what == "message_delta":
             self._finish(event.delta.stop_reason if event.delta else None, event.usage)
@@ -212,7 +213,7 @@ class Parser:
         message, reply = _decode_message(body), self._reply
         if message.content is None:
             raise error_or_unexpected(body)
-        reply.streamed, reply.server_id = False, message.id
+        reply.streamed, reply.server_id, reply.model = False, message.id, message.model
         for index, block in enumerate(message.content):
             self._block(block, index)
         self._finish(message.stop_reason, message.usage)

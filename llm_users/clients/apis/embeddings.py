@@ -1,6 +1,7 @@
 """Embeddings and rerank: texts go in, and one result for each comes out. Nothing is generated."""
 
 import re
+import string
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,8 @@ from llm_users.datatypes.untyped import WireObject
 if TYPE_CHECKING:
     from llm_users.clients.inspection import ServerInspector
 
-_VECTOR = re.compile(rb'[\[\s]+-?\d|"[^"]')
+_NUMBERS = re.compile(rb"[\[\s]+-?\d")
+_BASE64 = (string.ascii_letters + string.digits + '+/=\\"').encode()
 
 
 class Embeddings(OpenAiLike):
@@ -78,6 +80,7 @@ class _Result(msgspec.Struct, gc=False):
 
 class _Results(msgspec.Struct, gc=False):
     id: Any = None
+    model: Any = None
     data: list[_Result] | None = None
     results: list[_Result] | None = None
     usage: Usage | None = None
@@ -103,10 +106,13 @@ class Parser(NoStream):
         usage = found.usage or Usage()
         reply.usage(usage.prompt_tokens or usage.total_tokens or number_in(headers, b"x-compute-tokens"))
         reply.server_id, reply.body, reply.streamed = found.id and str(found.id), body, False
+        reply.model = found.model
         reply.end()
 
     def _check(self, results: Sequence[_Result]) -> None:
-        usable = filter(_has_score if self._ranks else _has_vector, results)
+        sizes = [_has_score(each) if self._ranks else _vector_size(each) for each in results]
+        full = max(sizes, default=0)
+        usable = [each for each, size in zip(results, sizes, strict=True) if size and size == full]
         indexes = {place if each.index is None else each.index for place, each in enumerate(usable)}
         good = sum(0 <= index < self._texts for index in indexes)
         if not len(results) == good == self._expected:
@@ -120,6 +126,16 @@ def _has_score(result: _Result) -> bool:
     return result.index is not None and (result.score, result.relevance_score) != (None, None)
 
 
-def _has_vector(result: _Result) -> bool:
-    """Numbers, or Base64. Servers write a vector of NaNs as one of nulls."""
-    return _VECTOR.match(memoryview(result.embedding)) is not None
+def _vector_size(result: _Result) -> int:
+    """Its numbers, as a list or as 32-bit floats in Base64; 0 if it is neither. Servers write NaN as null.
+
+    A model without pooling gives a vector for each token, and those of the first are counted.
+    """
+    raw = bytes(result.embedding)
+    if raw.startswith(b'"'):
+        characters = len(raw) - raw.count(b"\\") - 2
+        size = characters // 4 * 3 - raw.count(b"=", -3)
+        return 0 if characters % 4 or raw.translate(None, _BASE64) else size // 4
+    if not _NUMBERS.match(raw) or any(mark in raw for mark in (b"l", b"t", b'"', b"{")):
+        return 0
+    return raw.count(b",", 0, raw.index(b"]")) + 1

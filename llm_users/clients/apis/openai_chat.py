@@ -111,6 +111,7 @@ class _Timings(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     id: Any = None
+    model: Any = None
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     error: Any = None
@@ -133,20 +134,23 @@ class Parser:
         reply = self._reply
         if is_blank_or_done(data):
             if data.strip():
-                reply.whole |= reply.is_full
+                reply.whole |= reply.is_full or reply.early_reasons
                 self.end("; [DONE] came, but servers send that after a failure too")
             return False
         chunk = _decode(data)
         is_plain = self._read_chunk(chunk, data)
         if chunk.usage is not None and chunk.usage.completion_tokens:
             # The closing usage event proves the end, for servers that never give a reason.
-            reply.whole |= not (chunk.choices or reply.finishes) and bool(reply.times)
+            unmarked = reply.early_reasons or not reply.finishes
+            reply.whole |= unmarked and not chunk.choices and bool(reply.times)
             return False
         return is_plain
 
     def end(self, remark: str = "") -> None:
         """A server that ignores `n` has finished when the choices that it began have."""
         reply = self._reply
+        if not reply.whole and reply.early_reasons:
+            raise reply.cut_short("each of which had a finish_reason, and with no [DONE]")
         if not reply.whole and any(run.choice not in reply.finishes for run in reply.runs):
             raise reply.cut_short(f"with no finish_reason{remark}")
         reply.end_whole()
@@ -167,6 +171,7 @@ class Parser:
             raise failure
         if reply.server_id is None and chunk.id:
             reply.server_id = str(chunk.id)
+        reply.model = chunk.model or reply.model
         if chunk.timings is not None:
             reply.usage(cached_tokens=chunk.timings.cache_n)
         if usage := chunk.usage or (groq and groq.usage):
@@ -206,6 +211,7 @@ class Parser:
             thought += "".join(_texts_in(part.get("thinking")) for part in parts)  # Mistral
             content = text_of({"content": parts})
         text = (self._after_echo(content) if content and self._echo else content) or delta.refusal
+        reply.refused |= bool(delta.refusal)
         if thought:
             reply.add("reasoning", thought, choice)
         if text:

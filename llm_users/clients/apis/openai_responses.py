@@ -110,6 +110,7 @@ class _Item(msgspec.Struct, gc=False):
 
 class _Response(msgspec.Struct, gc=False):
     id: str | None = None
+    model: Any = None
     status: str | None = None
     output: list[_Item] | None = None
     usage: Usage | None = None
@@ -144,6 +145,7 @@ class Parser:
         event, reply = _decode(data), self._reply
         what = event.type or name.decode(errors="replace")
         if kind := _KINDS.get(what):
+            reply.refused |= what == "response.refusal.delta"
             return self._delta(kind, event)
         if not what:
             raise error_or_unexpected(data)
@@ -152,7 +154,7 @@ class Parser:
         if event.item is not None and event.item.type in _CALLS:
             self._tool_call(event.item, is_done=what.endswith(".done"))
         elif event.response is not None:
-            reply.server_id = event.response.id
+            reply.server_id, reply.model = event.response.id, event.response.model
             if what in _ENDS:
                 self._finish(event.response, what.removeprefix("response."))
         return False
@@ -164,7 +166,7 @@ class Parser:
         response, self._reply.streamed = _decode_response(body), False
         if response.output is None and response.status is None:
             raise error_or_unexpected(body)
-        self._reply.server_id = response.id
+        self._reply.server_id, self._reply.model = response.id, response.model
         self._finish(response, "completed")
 
     def _delta(self, kind: Kind, event: _Event) -> bool:
@@ -199,6 +201,7 @@ class Parser:
             raise reported(response.error)
         for item in () if reply.runs else response.output or ():
             parts = item.content or item.summary or ()
+            reply.refused |= any(part.refusal for part in parts)
             if item.type in _CALLS:
                 self._tool_call(item, is_done=True)
             elif text := "".join(part.text or part.refusal or "" for part in parts):

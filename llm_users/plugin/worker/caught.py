@@ -14,12 +14,12 @@ from locust.exception import (
     StopUser,
 )
 
-from llm_users.datatypes.record import TESTER_ERRORS, Record
+from llm_users.datatypes.record import CROSSTALK, TESTER_ERRORS, Record
 from llm_users.workload import checks
 
 CONTROL_FLOW = (StopUser, StopTest, RescheduleTask, RescheduleTaskImmediately, InterruptTaskSet)
 """The exceptions with which a task tells Locust what to do next. They are no failures."""
-_NEVER_EXCUSED = {checks.CROSSTALK, *TESTER_ERRORS}
+_NEVER_EXCUSED = {CROSSTALK, *TESTER_ERRORS}
 
 
 class CaughtReply:

@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from llm_users.datatypes.api import Api
-from llm_users.datatypes.messages import MediaKind, Message, media_kind, media_parts, message, text_of
+from llm_users.datatypes.messages import (
+    MediaKind,
+    Message,
+    all_text,
+    media_kind,
+    media_parts,
+    message,
+    text_of,
+)
 from llm_users.datatypes.untyped import WireObject
 from llm_users.workload.files.attachments import media_part, source_of
 from llm_users.workload.files.data_file import BadRecord, Unusable, shown, take, to_fields, untaken
 from llm_users.workload.job import Turn, is_plain_prompt
-from llm_users.workload.tools import all_text, encode_tools
+from llm_users.workload.tools import encode_tools
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llm_users.datatypes.api import Api
-from llm_users.datatypes.messages import Message
+from llm_users.datatypes.messages import Message, all_text
 from llm_users.workload.files.data_file import (
     CHECKED_RECORDS,
     BadRecord,
@@ -23,7 +23,6 @@ from llm_users.workload.files.dialogues import Dialogues, as_text, next_turn, wi
 from llm_users.workload.files.json_records import JsonRecords
 from llm_users.workload.files.numbers import Numbers
 from llm_users.workload.job import Job, Turn
-from llm_users.workload.tools import all_text
 
 
 class _LoggedMessage(NamedTuple):
