@@ -102,6 +102,8 @@ class Users(msgspec.Struct):
     """The time at which each user that stopped by itself did so."""
     error: str | None = None
     """The exception of a user whose tasks always raise."""
+    held: dict[str, int] = {}
+    """The active users that wait because the server has turned them away, by the failure."""
 
 
 class Batch(msgspec.Struct):

@@ -17,6 +17,7 @@ from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.lifecycle import Ending, State
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.master.spawner import Ramp, Spawner
+from llm_users.plugin.master.user_time import UserClock
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class LoadController:
         self._workers: set[str] = set()
         self._warned_of_mix = False
         self._last_step_check = 0.0
+        self._user_clock = UserClock(run, spawner)
 
     def spawn_first_users(self, shape_tick: Ramp | None) -> None:
         """Start users before the schedule exists, so that `test_start`'s listeners use no measured time."""
@@ -135,6 +137,7 @@ class LoadController:
             self._spawner.again()
             run.publish()
         run.users = None if self._users is None else self._spawner.users
+        self._user_clock.tick()
         self._wait_out_503s()
         left = workers.budget.left if workers.budget else None
         out_of_work = self._users_are_done() or run.dealer.done

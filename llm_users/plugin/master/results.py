@@ -100,7 +100,6 @@ class Results:
         info.stages = [phase for phase in schedule.phases if phase.stage is not None]
         info.workers = {worker.name: worker.info for worker in workers}
         info.clock = "process" if any(worker.report.clock == "process" for worker in workers) else "kernel"
-        info.users_stopped = sorted(time for worker in workers for time in worker.report.users.stopped)
         begun = sum(worker.report.jobs.taken + worker.report.jobs.arrived for worker in workers)
         info.warnings = warnings + self._prepared.source.warnings_of(begun)
         self.folder.save_run(info)

@@ -1,6 +1,7 @@
 """Sets the number of Locust's users, without ever blocking the caller."""
 
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 import gevent
@@ -24,6 +25,7 @@ class Spawner:
         self._runner, self._start = runner, runner.start
         self._greenlet: Any = None
         self._last: Ramp | None = None
+        self._began, self._users_before = 0.0, 0
 
     @property
     def users(self) -> int:
@@ -32,6 +34,15 @@ class Spawner:
     @property
     def ramping(self) -> bool:
         return bool(self._greenlet)
+
+    def progress(self, most_seconds: float) -> tuple[float, int]:
+        """The users that the ramp should have started by now, and those that are running.
+
+        It is taken to have lasted no more than `most_seconds`, as the first one begins before the load does.
+        """
+        seconds, rate = min(monotonic() - self._began, most_seconds), self._last and self._last.rate
+        planned = min(self._users_before + rate * seconds, self.users) if rate else self.users
+        return planned, self._runner.user_count
 
     def go(self, ramps: Sequence[Ramp], before: Callable[[Ramp], None] = lambda _: None) -> None:
         """Make each ramp in turn, in place of any that is under way."""
@@ -54,6 +65,6 @@ class Spawner:
         for ramp in ramps:
             before(ramp)
             rate = ramp.rate or max(ramp.users, self.users, 1)
-            self._last = ramp
+            self._last, self._began, self._users_before = ramp, monotonic(), self._runner.user_count
             self._start(ramp.users, rate, user_classes=ramp.classes)
             locust_compat.wait_for_spawning(self._runner)

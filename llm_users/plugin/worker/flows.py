@@ -30,12 +30,16 @@ class OpenFlow:
     conversation: str
     cut_short: bool = False
     has_calls: bool = False
+    progress_at: float = 0.0
+    """When a call inside it last ended or got a token, on the monotonic clock."""
 
     def end(self) -> None:
         flow, keep, self.keep = self.flow, self.keep, None
         if keep:
             flow.flow_ms = round((monotonic() - self.began) * 1000, 3)
             flow.status = "failed" if flow.error else "cut_off" if self.cut_short else "ok"
+            if flow.status == "cut_off":
+                flow.silent_ms = min(round((monotonic() - self.progress_at) * 1000, 3), flow.flow_ms)
             keep(flow)
             log_flow(self.environment, flow)
 
@@ -100,6 +104,10 @@ def _on_request(request_type: str, name: str, exception: Any = None, response: A
         FAILED_CALLS[f"{request_type} {name}"] += 1
     for opened in flows:
         opened.has_calls = True
+        if not (ours and response.status == "cut_off"):
+            opened.progress_at = monotonic()
+        elif response.ttft_ms is not None:
+            opened.progress_at = max(opened.progress_at, monotonic() - response.silent_ms / 1000)
         if exception:
             opened.flow.error = opened.flow.error or (response.error if ours else _name(exception, response))
         elif ours and response.status == "cut_off":

@@ -33,8 +33,8 @@ class OutgoingRequest(msgspec.Struct):
     due: float | None
     in_setup: bool
     """Sent from an open loop's `on_start`. It is not part of the load, and counts as warm-up."""
-    wake_delay: float | None
-    """For a user that sends back to back, the seconds after its last reply at which it was woken."""
+    ready_at: float | None
+    """When a user would have sent it, had the tester lost no time since the last reply."""
     caught: CaughtReply | None
     can_defer: bool
     """Its reply may be parsed later, in a batch, as no other request waits for its record."""

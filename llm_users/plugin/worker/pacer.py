@@ -28,6 +28,8 @@ _ENCODE_EVERY, _ENCODE_AHEAD = 0.025, 0.01
 """Timed requests are passed to the client in batches, which costs less, and early enough to be encoded."""
 _BACK_OFF = 0.1
 """A user's pause after it could not connect, without which users would spin on a dead server."""
+_PAUSE_AFTER_OVERLOAD = 0.5
+"""As OpenAI's and Anthropic's SDKs wait, where the server does not say how long."""
 _PAUSE_WHILE_LOADING = 1.0
 _TIMER_ROUNDING = 0.001
 _NO_CONNECTION = (failures.CONNECT_FAILED, failures.OUT_OF_FILES, failures.OUT_OF_PORTS)
@@ -40,7 +42,10 @@ class Pacer:
         self._new = self._closed_loop = True
         self._setting_up = False
         self._unclaimed: dict[Arrival, None] = {}
-        self._wake_delay = self._back_to_back_until = self._not_before = 0.0
+        self._ready_at, self._behind = self.sender.now(), 0.0
+        """When the user last came out of a reply, a pause or its own code, and how late it was by then."""
+        self._held: tuple[float, str] | None = None
+        """Until when the server has turned the user away, and with which failure."""
 
     def set_up_for_arrivals(self) -> None:
         """`on_start` for the instance that serves an open loop. What it sends counts as warm-up."""
@@ -61,6 +66,7 @@ class Pacer:
 
     def send(self, request: Request, caught: CaughtReply | None) -> Record:
         """A request from the user's own code."""
+        self._ready_at = self.sender.now()
         try:
             request = self._endpoint.complete(request)
             while not self.sender.closed:
@@ -117,6 +123,10 @@ class Pacer:
 
     def play_next(self) -> None:
         """Play the conversation of the next job in the worker's queue."""
+        if (
+            getattr(self._user.wait_time, "__func__", None) is not User.wait_time
+        ):  # It has a pause of its own.
+            self._ready_at = self.sender.now()
         self._wait_for_turn()
         if (job := self._run.queue.take()) is None:
             raise StopUser
@@ -130,26 +140,38 @@ class Pacer:
         self, conversation: Conversation, arrival: Arrival | None, due: float | None, can_defer: bool = False
     ) -> None:
         """Play a conversation until it ends or the load does. Its first request is sent at `due`."""
-        sender, step = self.sender, next(conversation, None)
+        sender, step = self.sender, self._next_step(conversation, None)
         run = sender.greenlets.call if self._closed_loop else operator.call
         while step is not None:
             if isinstance(step, Wait):
                 # The next prompt is written during the pause, and an open loop has no pause at the end.
                 until = (sender.now() if due is None else due) + step.seconds
-                step, due = next(conversation, None), None if due is None else until
+                step, due = self._next_step(conversation, None), None if due is None else until
                 if step is not None or self._closed_loop:
                     self._run.arrivals.pending.discard(arrival)
                     sender.pause(until - (0 if due is None else AHEAD) - sender.now())
+                    self._ready_at = max(self._ready_at, until)
                 continue
             record = None
             if isinstance(step, Parallel):
                 self._play_all(step.conversations, arrival, due)
             elif (record := self._deliver(step, arrival, due, run, None, can_defer)) is None:
                 return
-            try:
-                step, arrival, due = conversation.send(record), None, None
-            except StopIteration:
-                return
+            step, arrival, due = self._next_step(conversation, record), None, None
+
+    def _next_step(
+        self, conversation: Conversation, record: Record | None
+    ) -> Request | Wait | Parallel | None:
+        """Any client takes time to write its request. That is lost load only where users compete for it."""
+        began = self.sender.now()
+        try:
+            return conversation.send(record)
+        except StopIteration:
+            return None
+        finally:
+            if self._closed_loop and self._run.has_spare_cpu:
+                now = self.sender.now()
+                self._ready_at = min(self._ready_at + now - began, now)
 
     def _play_all(
         self, conversations: list[Conversation], arrival: Arrival | None, due: float | None
@@ -172,10 +194,15 @@ class Pacer:
     def _wait_for_turn(self) -> None:
         poller().catch_up()
         self._run.mark_started()  # An `on_start` that sends cannot end before the load begins.
-        if self._not_before:
-            self.sender.pause(self._not_before - self.sender.now())
-            self._not_before = 0.0
-        self.sender.wait_for_turn(self._new, self._closed_loop)
+        if self._held:
+            held = self._run.user_tracker.held
+            (until, held[self._user]), self._held = self._held, None
+            try:
+                self.sender.pause(until - self.sender.now())
+            finally:
+                held.pop(self._user, None)
+            self._ready_at = max(self._ready_at, until)
+        self._ready_at = max(self._ready_at, self.sender.wait_for_turn(self._new, self._closed_loop))
         self._new = False
 
     def _deliver(
@@ -195,30 +222,31 @@ class Pacer:
                 self._sleep_until(due - _ENCODE_AHEAD / 2)
         self._run.arrivals.pending.discard(arrival)
         self._run.user_tracker.sent(self._user)
-        began = sender.now()
-        wake_delay = self._wake_delay if began < self._back_to_back_until else None
-        self._back_to_back_until = 0.0
-        context = self._user.context()
+        began, context = sender.now(), self._user.context()
+        ready_at = self._ready_at - self._behind + sender.now() - began if self._closed_loop else None
+        self._behind = 0.0
         outgoing = OutgoingRequest(
-            self._endpoint, request, context, due, self._setting_up, wake_delay, caught, can_defer
+            self._endpoint, request, context, due, self._setting_up, ready_at, caught, can_defer
         )
         record = sender.send(outgoing, run)
         if record and self._closed_loop:
-            self._plan_next(record, began)
+            self._plan_next(record)
         return record
 
     def _sleep_until(self, time: float) -> None:
         if (wait := time - self.sender.now()) > 0:
             gevent.sleep(wait)
 
-    def _plan_next(self, record: Record, began: float) -> None:
-        now = self.sender.now()
-        # Our own delay is measured only after a success: no tester keeps up with instant refusals.
-        if record.status == "ok":
-            self._wake_delay = now - record.start - (record.e2e_ms or 0) / 1000
-            # A user that pauses for longer than its request took is not sending back to back.
-            self._back_to_back_until = now + (now - began)
-        elif record.retry_after_s or self.sender.schedule.server_loading:
-            self._not_before = now + (record.retry_after_s or _PAUSE_WHILE_LOADING)
-        elif record.error in _NO_CONNECTION:
-            self._not_before = now + _BACK_OFF
+    def _plan_next(self, record: Record) -> None:
+        self._ready_at = now = self.sender.now()
+        if record.status != "failed":  # No tester keeps up with instant refusals, so those do not count.
+            self._behind = max(now - record.start - (record.e2e_ms or 0) / 1000, 0)
+        elif pause := record.retry_after_s or self._pause_after(record.error):
+            self._held = now + pause, f"{record.error}{' in the warm-up' * record.warmup}"
+
+    def _pause_after(self, error: str | None) -> float:
+        if self.sender.schedule.server_loading:
+            return _PAUSE_WHILE_LOADING
+        if error in failures.OVERLOADS:
+            return _PAUSE_AFTER_OVERLOAD
+        return _BACK_OFF if error in _NO_CONNECTION else 0.0

@@ -28,6 +28,7 @@ _FROZEN_AFTER = 1.0
 """A gap of this many seconds between two reports means that the process was frozen."""
 _CLEANUP_GRACE = 1.0
 """Seconds after the last request for listeners, `with` blocks and flows to end."""
+_SPARE_CPU = 0.6
 _LEAST_SPARE = 4
 _MOST_NAMES = 1000
 
@@ -68,6 +69,10 @@ class WorkerRun:
         self.arrivals.set_up(classes if self.load.has_open_loop else ())
         self.mark_started()
         self.arrivals.serve()
+
+    @property
+    def has_spare_cpu(self) -> bool:
+        return self._cpu.used < _SPARE_CPU
 
     def mark_started(self) -> None:
         if not self._started:

@@ -75,8 +75,12 @@ class Sender:
         changed, self._changed = self._changed, Event()
         changed.set()
 
-    def wait_for_turn(self, new_user: bool, closed_loop: bool) -> None:
-        """Block until users may send; or if not `closed_loop`, until anything may be sent."""
+    def wait_for_turn(self, new_user: bool, closed_loop: bool) -> float:
+        """Block until users may send; or if not `closed_loop`, until anything may be sent.
+
+        Returns the time at which a new user was to begin, and 0 for any other.
+        """
+        slot = 0.0
         while not self.closed:
             now, schedule = self.now(), self.schedule
             phase = schedule.phase_at(now)
@@ -88,7 +92,7 @@ class Sender:
                 self._next_user = slot + schedule.spacing * schedule.workers
                 self.pause(slot - now)
             else:
-                return
+                return slot
         raise StopUser
 
     def pause(self, seconds: float | None) -> None:
@@ -161,8 +165,9 @@ class Sender:
         if record.status != "failed":
             tokens = record.tokens_between(schedule.measured_from, schedule.measured_to or math.inf)
             record.measured_tokens = round(tokens, 3)
-        if outgoing.wake_delay is not None:
-            idle = 1000 * (outgoing.wake_delay + record.start - start) - (record.connect_ms or 0)
+        if outgoing.ready_at is not None:
+            ready_at = max(outgoing.ready_at, phase.start, 0 if warmup else schedule.measured_from)
+            idle = 1000 * (record.start - ready_at) - (record.connect_ms or 0)
             record.idle_ms = round(max(idle, 0.0), 3)
         self._outbox.add(outgoing, record)
         return record

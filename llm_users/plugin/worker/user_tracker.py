@@ -1,5 +1,6 @@
 """Tracks which of a process's LLM users can still send, so that a run ends when none can."""
 
+from collections import Counter
 from time import monotonic
 from typing import Any
 
@@ -23,6 +24,8 @@ class UserTracker:
         self._failing: dict[Any, tuple[int, float, str]] = {}
         """For each user that has raised since its last request: how often, since when, and what."""
         self._errors: set[str] = set()
+        self.held: dict[Any, str] = {}
+        """The users that wait because the server has turned them away, with the failure."""
         self.error_is_repeat = False
         """Whether to hide the latest traceback: it was shown before, or it ends the run with a message."""
 
@@ -71,4 +74,5 @@ class UserTracker:
         ]
         idle = len(self._finished) + len(errors)
         stopped = [round(time + epoch, 3) for time in self._stopped]
-        return Users(max(len(self._alive) - idle, 0), idle + len(stopped), stopped, next(iter(errors), None))
+        active, held = max(len(self._alive) - idle, 0), dict(Counter(self.held.values()))
+        return Users(active, idle + len(stopped), stopped, next(iter(errors), None), held)
