@@ -1,6 +1,7 @@
 """Folders that releases wrote must open in every later one. Never make these fixtures again.
 
-results-format-1 and search-format-1 were written by 0.1.0, and results-definitions-2 by 0.2.0.
+results-format-1 and search-format-1 were written by 0.1.0, results-definitions-2 by 0.2.0, and
+results-with-checks by 0.3.0.
 """
 
 import json
@@ -22,6 +23,7 @@ STATUSES = {
     "results-definitions-2/sweep": Exit.FELL_SHORT,
     "results-definitions-2/search": Exit.FELL_SHORT,
     "results-definitions-2/flows": Exit.OK,
+    "results-with-checks": Exit.OK,
 }
 
 
@@ -40,15 +42,16 @@ def flat(value, path=""):
 
 
 @pytest.mark.parametrize("kind", ["sweep", "search", "flows"])
-def test_a_report_on_results_of_definitions_2_changes_nothing_and_adds_checks(kind, tmp_path):
+def test_a_report_on_results_of_definitions_2_changes_no_figure_of_streams_and_adds_checks(kind, tmp_path):
     folder = shutil.copytree(FIXTURES / "results-definitions-2" / kind, tmp_path / kind)
     old = flat(read(folder / "summary.json"))
     assert main(["report", str(folder)]) == 0
     summary = read(folder / "summary.json")
     new = flat(summary)
-    assert new.keys() == old.keys()
+    assert (old.pop("/definitions"), new["/definitions"]) == (2, 3)
     for path, value in old.items():
-        if "/intervals/" not in path:  # Their ends are resampled, so another NumPy may move them.
+        # Sentences may be reworded. An interval's ends are resampled, so another NumPy may move them.
+        if not any(key in path for key in ("/intervals/", "/verdict", "/warnings", "/reasons")):
             assert new[path] == (pytest.approx(value, abs=2e-6) if isinstance(value, float) else value), path
     groups = [summary, *summary["stages"], *summary["scenarios"].values(), *summary["flows"].values()]
     assert all(group["checks"] for group in groups)
@@ -58,7 +61,8 @@ def test_a_report_on_results_of_definitions_2_changes_nothing_and_adds_checks(ki
 def test_a_stored_summary_opens_whole_and_is_judged_as_its_records_are(name):
     folder = FIXTURES / name
     stored, again = stored_summary(folder), load(folder).summary()
-    assert flat(as_json(stored)).items() >= flat(read(folder / "summary.json")).items()
+    old = flat(read(folder / "summary.json"))
+    assert flat(as_json(stored)).items() >= {k: v for k, v in old.items() if k != "/uncorrected"}.items()
     assert stored.outcome.status == again.outcome.status == STATUSES[name]
     assert [stage.outcome.result for stage in stored.stages] == [
         stage.outcome.result for stage in again.stages
@@ -97,3 +101,20 @@ def test_a_summary_of_the_wrong_shape_is_refused(damage, tmp_path):
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     with pytest.raises(InputError, match=r"nor a whole summary\.json"):
         load_result(tmp_path)
+
+
+def test_the_throughput_of_replies_that_were_not_streamed_is_corrected_from_records_or_else_named():
+    folder = FIXTURES / "results-with-checks"
+    stored, again = stored_summary(folder), load(folder).summary()
+    # The server had two slots, and took 50 ms and then 10 ms a token for a mean of 24 tokens.
+    assert again.throughput.requests_per_s == pytest.approx(2 / 0.28, rel=0.06)
+    assert stored.throughput.requests_per_s > 8.5
+    assert (len(stored.uncorrected), again.uncorrected) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["hung_warmups", "stalled_streams"])
+def test_a_stored_check_of_a_kind_that_is_gone_still_fails_its_run(kind, tmp_path):
+    summary = read(FIXTURES / "results-with-checks" / "summary.json")
+    summary["checks"].append({"kind": kind, "scope": "run", "state": "failed", "reason": "it hung"})
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    assert stored_summary(tmp_path).outcome.status == Exit.FELL_SHORT

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+from pathlib import Path
 
 from llm_users.cli import command_parser
 from llm_users.errors import InputError
 
 
 def _tolerance(text: str) -> tuple[str, float]:
-    """The figure, if one is named, and the share: 0.05, 5 and 5% are the same."""
+    """The figure, if one is named, and the share. 5 and 5% are the same."""
     figure, _, amount = text.rpartition("=")
     try:
         value = float(amount.strip().removesuffix("%"))
@@ -16,7 +17,9 @@ def _tolerance(text: str) -> tuple[str, float]:
         value = math.nan
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 5% or ttft_ms.p99=20%")
-    return figure.strip(), value / 100 if "%" in amount or value >= 1 else value
+    if 0 < value < 1 and "%" not in amount:
+        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous: write {value:g}% or {value * 100:g}%")
+    return figure.strip(), value / 100
 
 
 def main(argv: list[str]) -> int:
@@ -58,6 +61,14 @@ def main(argv: list[str]) -> int:
 
     sides = [load.run_folders(names) for names in (args.base, args.new)]
     base, new = ([load.load_result(name) for name in names] for names in sides)
+    named, stale = {Path(name).resolve() for name in (*args.base, *args.new)}, []
+    for names, results in ((args.base, base), (args.new, new)):
+        for name in names:
+            later = load.later_run(name, max(result.summary.start for result in results))
+            if later and later.resolve() not in named:
+                stale.append(f"{name} was in use when a later run was to go there, so that is in {later}.")
+                if results is new:
+                    raise InputError(stale[-1], f"Compare {later}, or remove it to compare {name}.")
     tolerances = dict(args.tolerance)
     comparison = compare(
         base,
@@ -67,6 +78,7 @@ def main(argv: list[str]) -> int:
         strict=args.strict,
         allow_untrusted=args.allow_untrusted,
     )
+    comparison.warnings += stale
     exported = files.export(
         (args.markdown, lambda: markdown.comparison_markdown(comparison)),
         (args.junit, lambda: junit.comparison_junit(comparison)),

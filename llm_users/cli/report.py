@@ -50,7 +50,7 @@ def _one_run(name: str, args: argparse.Namespace) -> None:
     else:
         console.print_summary(summary, path, search)
     if results.problem:
-        raise InputError(f"{results.problem} Make room, or copy the folder to where it can be written.")
+        raise InputError(f"{results.problem}. Make room, or copy the folder to where it can be written.")
 
 
 def _side_by_side(folders: list[list[str]], args: argparse.Namespace) -> None:
@@ -72,4 +72,5 @@ def _side_by_side(folders: list[list[str]], args: argparse.Namespace) -> None:
         return
     console.print_warnings(sides.warnings)
     if not exported:
-        console.print_spread([result.summary for result in setups[0]])
+        summaries = [result.summary for result in setups[0]]
+        console.print_spread(summaries, [summary.passed_in_full for summary in summaries])

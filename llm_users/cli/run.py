@@ -1,7 +1,9 @@
 """`llm-users run`"""
 
 import argparse
+import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,9 @@ from llm_users.cli._child import Child, child_run
 from llm_users.cli._load_flags import load_parser, parse, start
 from llm_users.errors import Exit, InputError
 from llm_users.limits import REPEATS
+
+_Ended = tuple[int, Path | None]
+"""A run's exit status, and its folder if it has one."""
 
 
 def run_parser() -> argparse.ArgumentParser:
@@ -28,13 +33,14 @@ def main(argv: list[str]) -> int:
         raise InputError("--repeat cannot go with --web or --master, as each repeat is a process of its own.")
     if args.junit:
         _remove_old_junit(Path(args.junit))
+    parent = None
     if args.repeat:
-        status, folders = _repeat(args)
+        status, parent, ended = _repeat(args)
     else:
         status, folder = start(args)
-        folders = [folder] if folder else []
+        ended = [(status, folder)] if status or folder else []
     if args.junit or args.repeat:
-        _report(folders, args.junit)
+        _report(ended, args.junit, parent)
     return status
 
 
@@ -50,12 +56,14 @@ def _remove_old_junit(path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}. Give --junit another path.") from None
 
 
-def _repeat(args: argparse.Namespace) -> tuple[int, list[Path]]:
+def _repeat(args: argparse.Namespace) -> tuple[int, Path, list[_Ended]]:
+    """A repeat that was never begun has the status of whatever prevented it."""
     from llm_users.metrics.answers.repeats import worst_status
+    from llm_users.reports.folder.files import BYPASS
     from llm_users.reports.folder.write import claim_folder
 
     parent = claim_folder(args.out)
-    folders: list[Path] = []
+    folders: list[Path | None] = []
     statuses: list[int] = []
     signals: list[int] = []
     children: list[Child] = []
@@ -75,22 +83,31 @@ def _repeat(args: argparse.Namespace) -> tuple[int, list[Path]]:
             children.append(child)
             status = child.process.wait()
             statuses.append(status if status >= 0 else Exit.UNTRUSTED)  # Killed, and so incomplete.
-            folders += [child.folder] if child.folder else []
+            folders.append(child.folder)
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    if not any(parent.iterdir()):
-        parent.rmdir()
-    return 128 + signals[0] if signals else worst_status(statuses), folders
+    if all(entry.name == BYPASS for entry in parent.iterdir()):
+        shutil.rmtree(parent)
+    status = 128 + signals[0] if signals else worst_status(statuses)
+    not_begun: list[_Ended] = [(status, None)] * (args.repeat - len(statuses))
+    return status, parent, [*zip(statuses, folders, strict=True), *not_begun]
 
 
-def _report(folders: list[Path], junit: str | None) -> None:
+def _report(ended: list[_Ended], junit: str | None, parent: Path | None) -> None:
     from llm_users.reports import console
-    from llm_users.reports.exports.junit import runs_junit
+    from llm_users.reports.exports.junit import RunEnding, runs_junit
     from llm_users.reports.folder import files
     from llm_users.reports.folder.load import read_summary
 
-    runs = [(str(each), read_summary(each)) for each in folders]
-    if len(runs) > 1:
-        console.print_spread([summary for _, summary in runs])
+    runs = []
+    for status, folder in ended:
+        summary = None
+        with suppress(InputError):
+            summary = read_summary(folder) if folder else None
+        runs.append(RunEnding(status, str(folder or ""), summary))
+    if parent and len(runs) > 1:
+        console.print_spread(
+            [run.summary for run in runs if run.summary], [not run.status for run in runs], parent
+        )
     if runs:
         files.export((junit, lambda: runs_junit(runs)))

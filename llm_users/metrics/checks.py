@@ -19,38 +19,46 @@ class State(StrEnum):
 
 
 class Kind(StrEnum):
-    # Were the results kept?
+    """The worst come first."""
+
+    # Were the results kept, and did the tester offer the load?
+    STORED = "stored"
     RECORDS = "records"
-    # Was the load offered?
     LOAD = "load"
     LATENESS = "lateness"
     # Was it served as asked?
+    LEAKS = "leaks"
     SUCCESSES = "successes"
+    CONTENT = "content"
+    PROMPTS = "prompts"
+    TOOL_CALLS = "tool_calls"
     ERROR_RATE = "error_rate"
+    HELD_OFF = "held_off"
     SILENCE = "silence"
-    HUNG_WARMUPS = "hung_warmups"
-    STALLED_STREAMS = "stalled_streams"
     OTHER_FAILURES = "other_failures"
-    QUEUE = "queue"
-    UNFINISHED = "unfinished"
     # Was it within the SLO?
+    FINISHED = "finished"
     ATTAINMENT = "attainment"
     PERCENTILE = "percentile"
+    QUEUE = "queue"
+    UNFINISHED = "unfinished"
+    DRAWN = "drawn"
     FLOWS_TIMED = "flows_timed"
     JUDGED = "judged"
     SLO = "slo"
-    """All of the SLO's terms in one, where results were stored without their checks."""
+    """All of the SLO's terms in one, where results were stored without today's checks."""
     # Of a search, and of a comparison.
     ENDED_EARLY = "ended_early"
     CAPACITY = "capacity"
     REGRESSION = "regression"
+    SAME_WORK = "same_work"
 
 
-_OF_THE_TESTER = {Kind.RECORDS, Kind.LOAD, Kind.LATENESS}
+_OF_THE_TESTER = {Kind.STORED, Kind.RECORDS, Kind.LOAD, Kind.LATENESS}
 """When one of these fails, the figures say nothing sure about the server."""
 _OF_THE_SLO = {
-    *(Kind.ERROR_RATE, Kind.SILENCE, Kind.HUNG_WARMUPS, Kind.STALLED_STREAMS),
-    *(Kind.ATTAINMENT, Kind.PERCENTILE, Kind.FLOWS_TIMED, Kind.SLO),
+    *(Kind.LEAKS, Kind.CONTENT, Kind.PROMPTS, Kind.TOOL_CALLS, Kind.ERROR_RATE, Kind.HELD_OFF, Kind.SILENCE),
+    *(Kind.FINISHED, Kind.ATTAINMENT, Kind.PERCENTILE, Kind.DRAWN, Kind.FLOWS_TIMED, Kind.SLO),
 }
 """These make up `slo.met` and `slo.reasons`."""
 
@@ -73,6 +81,10 @@ class Check(msgspec.Struct, omit_defaults=True):
     """It did not pass, and the user asked that it not count, as with --allow-untrusted."""
     reason: str | None = None
     """Why it did not pass, as a clause for people to read. No code reads it."""
+    chance: float | None = None
+    """For a miss that is counted in requests, how likely so many are if the true share is just allowed."""
+    stage: int | None = None
+    """Among a run's checks, the index of the stage that this one is taken from."""
 
     @property
     def passed(self) -> bool:
@@ -96,6 +108,11 @@ class Outcome:
     @property
     def passed(self) -> bool:
         return not self.unmet
+
+    @property
+    def worst_first(self) -> list[Check]:
+        kinds = list(Kind)
+        return sorted(self.unmet, key=lambda check: (check.state is State.UNDECIDED, kinds.index(check.kind)))
 
     @property
     def untrusted(self) -> bool:
@@ -124,5 +141,7 @@ class Outcome:
             return True
         return None if self.tester_faults or self.needs_samples else False
 
-    def missed(self, kind: Kind) -> Check | None:
-        return next((check for check in self.unmet if check.kind is kind), None)
+    def missed(self, kind: Kind, scope: Scope | None = None) -> Check | None:
+        return next(
+            (check for check in self.unmet if check.kind is kind and scope in (None, check.scope)), None
+        )

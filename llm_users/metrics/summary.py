@@ -9,7 +9,7 @@ from llm_users.metrics.checks import Check, Outcome
 from llm_users.metrics.finding import Finding
 
 FORMAT = 1
-DEFINITIONS = 2
+DEFINITIONS = 3
 """The edition of the figures' definitions that this version measures by."""
 UNCORRECTED = (
     "TPOT of replies with silent, bundled or hidden tokens, or several choices",
@@ -140,6 +140,8 @@ class RequestSlo(Slo):
     max_error_rate: float
     judged: int
     good: int
+    cut_off_within: int
+    """Cut off after every bounded figure had been measured within its bound. `attainment` includes them."""
     unjudged: int
     misses: dict[str, int]
 
@@ -183,6 +185,9 @@ class Group(Struct, kw_only=True):
     canary: Canaries | None
     slo: RequestSlo
     checks: list[Check]
+    intervals: dict[str, Interval] = {}
+    """By a figure's name, or that and a statistic, such as `ttft_ms.p50`. A turn or a URL has none."""
+    tails: Tails = {}
 
     @property
     def outcome(self) -> Outcome:
@@ -218,7 +223,9 @@ class Generator(Struct, kw_only=True):
 
     trusted: bool
     delivered: bool | None
-    """Whether the load was as asked for. None where a stored summary does not say."""
+    """Whether the tester did its part in applying the load. None where a stored summary does not say."""
+    applied_share: float | None = None
+    """The share of the planned load that was applied, whoever is to blame for the rest."""
     verdict_holds: bool = False
     """It is not trusted, but the SLO's verdict is the same without its lateness."""
     message: str | None
@@ -262,14 +269,15 @@ class Window(Group, kw_only=True):
     """A group that is a stretch of time: the run, or a stage."""
 
     abandoned: int
+    abandoned_waiting: int = 0
+    """Those that had got no token by then."""
     cost: Cost | None
     silence: Silence
     flows: dict[str, FlowGroup]
     generator: Generator
     queue: Queue | None
-    intervals: dict[str, Interval] = {}
-    """By a figure's name, or that and a statistic, such as `ttft_ms.p50`."""
-    tails: Tails = {}
+    users_held: int | None = None
+    """Where that was fewer than were asked for."""
 
     @property
     def unfinished(self) -> int:
@@ -327,6 +335,11 @@ class ErrorGroup(Struct):
     messages: list[ErrorMessage]
 
 
+class ToolCalls(Struct):
+    count: int
+    broken: int
+
+
 class Probes(Struct):
     sent: int
     too_long: int
@@ -370,6 +383,8 @@ class _SummaryHead(Window):
     allow_untrusted: bool
     target: TargetFacts
     load: str
+    """The load that was held."""
+    load_asked: str
     users_stopped: int
     start: float
     warmup_s: float
@@ -382,6 +397,8 @@ class Summary(_SummaryHead, kw_only=True):
     errors: dict[str, ErrorGroup]
     other_failures: dict[str, int]
     finish_reasons: dict[str, int]
+    models: dict[str, int]
+    tool_calls: ToolCalls
     retried: int
     probes: Probes | None
     seed: int | None
@@ -394,6 +411,8 @@ class Summary(_SummaryHead, kw_only=True):
     scenarios: dict[str, Group]
     turns: list[Turn]
     urls: dict[str, Group]
+    hollow_replies: int | None = None
+    """The successes that held no text, or were refusals. None where a stored summary does not say."""
     findings: list[Finding] = []
 
     @property

@@ -2,25 +2,51 @@
 
 from llm_users.config import dump_config
 from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.checks import Kind, Outcome
 from llm_users.metrics.findings import Found, find
+from llm_users.metrics.judge import kept
+from llm_users.metrics.judge.verdict import verdict
 from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally import Tally
 from llm_users.reports.folder import files, read_records, upgrade
 from llm_users.reports.folder.load import read_server_samples
 from llm_users.reports.folder.write import ResultsFolder
 from llm_users.reports.html import pages
+from llm_users.text.wording import sentence
+
+_ESSENTIAL = {files.REQUESTS, files.FLOWS, files.RUN, files.SUMMARY, files.SEARCH}
 
 
 def finish(folder: ResultsFolder, tally: Tally, search: SearchResult | None = None) -> Summary:
-    """Write all that is left to write when a run has ended."""
-    folder.close(tally.run)
+    """Write all that is left to write when a run has ended. A run that cannot be stored does not pass."""
+    summary = _write(folder, tally, search, None)
+    # Records that were lost cannot be saved elsewhere either.
+    if files.SUMMARY in folder.failed or (folder.failed & _ESSENTIAL and not folder.unwritten):
+        problem = folder.problem
+        folder.move(tally.config)
+        summary = _write(folder, tally, search, problem)
+    folder.close()
+    return summary
+
+
+def _write(folder: ResultsFolder, tally: Tally, search: SearchResult | None, problem: str | None) -> Summary:
+    """`problem` is why the results could not be stored where they were to go."""
+    folder.save_end(tally.run)
+    summary = tally.summary()
+    if problem := problem or (folder.problem if folder.failed & _ESSENTIAL else None):
+        lost = kept.stored(problem)
+        summary.checks.insert(0, lost)
+        summary.verdict = verdict(summary)
+        if search and not Outcome(search.checks).missed(Kind.STORED):
+            search.checks.append(lost)
+            search.verdict = f"{sentence(lost.reason or '')} {search.verdict}"
+            search.exit_status = Outcome(search.checks).status
+    elif folder.failed:
+        summary.warnings.append(f"{folder.problem}.")
     if search is not None:
         folder.replace(files.SEARCH, files.json_text(search))
-    summary = tally.summary()
     if summary.requests.hung:
         folder.mark_hung(tally.is_hung)
-    if folder.problem and not folder.unwritten:
-        summary.warnings.append(folder.problem)
     write_reports(folder, tally, summary, search)
     return summary
 
@@ -42,5 +68,5 @@ def write_reports(folder: ResultsFolder, tally: Tally, summary: Summary, search:
         summary, tally.charts(), dump_config(tally.config), samples, search, source, found.picture
     )
     if not (folder.replace(files.REPORT, page) and written):
-        summary.warnings.append(f"{folder.problem} Put that right, then run: llm-users report {folder.path}")
+        summary.warnings.append(f"{folder.problem}. Put that right, then run: llm-users report {folder.path}")
     return page

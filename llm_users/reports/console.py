@@ -12,7 +12,7 @@ from llm_users.metrics.answers.compare import Comparison
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.summary import Summary
-from llm_users.reports.folder.files import REPORT
+from llm_users.reports.folder.files import BYPASS, REPORT
 from llm_users.reports.text import comparisons, facts, headline, tables
 from llm_users.reports.text.headline import Badge
 from llm_users.reports.text.table import Table
@@ -59,14 +59,19 @@ class _Terminal:
         for note in table.note.splitlines():
             self.line(note, "dim")
 
-    def conclude(self, warnings: list[str], badge: Badge, verdict: str) -> None:
-        """These come last, as that is what stays in view when a command ends."""
+    def conclude(self, badge: Badge, verdict: str, warnings: list[str], misses: Sequence[str] = ()) -> None:
+        """These come after the tables, as the end is what stays in view."""
         self.line()
+        self.line(verdict, "bold", badge.word and f"{badge.word}: ", f"bold {_STYLES[badge.tone]}")
+        for miss in misses:
+            self.line(miss, label="  also: ", label_style="bold red")
         for warning in warnings:
             self.line(warning, label="warning: ", label_style="bold yellow")
-        if warnings:
-            self.line()
-        self.line(verdict, "bold", badge.word and f"{badge.word}: ", f"bold {_STYLES[badge.tone]}")
+
+    def bypass(self, folder: Path) -> None:
+        if (folder / BYPASS).is_file():
+            wanted = str(folder).rpartition("-")[0]
+            self.line(f"{wanted} was in use and is unchanged. These results are in {folder}.", "bold yellow")
 
     def path(self, label: str, path: Path) -> None:
         self._console.print(f"{label}: {self._safe(str(path))}", soft_wrap=True)
@@ -82,12 +87,18 @@ def print_summary(summary: Summary, path: str | Path | None, search: SearchResul
     for name, text in facts.facts(summary, search).items():
         page.line(text, label=f"{name:<12}")
     badge = headline.badge(summary, search)
-    page.conclude(headline.warnings(summary, search), badge, (search or summary).verdict)
+    page.conclude(
+        badge,
+        (search or summary).verdict,
+        headline.warnings(summary, search),
+        headline.misses(summary, search),
+    )
     for kind, text in headline.findings(summary):
         page.line(text, label=f"  {kind}: ")
     if path is not None:
         report = Path(path) / REPORT
         page.path(*(("Report", report) if report.is_file() else ("Results", Path(path))))
+        page.bypass(Path(path))
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -95,24 +106,25 @@ def print_comparison(comparison: Comparison) -> None:
     for side, folders in (("base", comparison.base), ("new", comparison.new)):
         page.line(", ".join(folders), label=f"{side:<6}")
     page.table(comparisons.changes(comparison).with_remarks())
-    page.conclude(comparison.warnings, headline.comparison_badge(comparison), comparison.verdict)
+    page.conclude(headline.comparison_badge(comparison), comparison.verdict, comparison.warnings)
 
 
-def print_spread(summaries: Sequence[Summary]) -> None:
-    """How much the repeats of one test differ."""
+def print_spread(summaries: Sequence[Summary], passes: Sequence[bool], folder: Path | None = None) -> None:
+    """How much the repeats of one test differ. One that left no summary is only among `passes`."""
     page = _Terminal()
-    if (table := comparisons.repeats(summaries)).rows:
+    if len(summaries) > 1 and (table := comparisons.repeats(summaries)).rows:
         page.table(table)
-    passed = sum(summary.passed_in_full for summary in summaries)
     page.line()
-    page.line(f"{passed} of {len(summaries)} repeats passed.", "bold")
+    page.line(f"{sum(passes)} of {len(passes)} repeats passed.", "bold")
+    if folder:
+        page.bypass(folder)
 
 
 def print_setups(sides: SideBySide, report: str | None) -> None:
     page = _Terminal()
     page.table(comparisons.all_loads(sides))
     page.table(comparisons.best_loads(sides))
-    page.conclude(sides.warnings, Badge("", headline.setups_tone(sides)), sides.verdict)
+    page.conclude(Badge("", headline.setups_tone(sides)), sides.verdict, sides.warnings)
     if report:
         page.path("Report", Path(report))
 

@@ -1,8 +1,13 @@
 """How numbers and loads are written, the same in every report."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
-from llm_users.datatypes.run_info import Phase
+
+class HasLoad(Protocol):
+    users: int | None
+    rate: float | None
+    to: float | None
 
 
 def number(value: float | None) -> str:
@@ -51,7 +56,7 @@ def load_of(over: str, value: float) -> str:
     return plural(value, "user") if over == "users" else f"{value:,.5g} requests/s"
 
 
-def load_of_window(window: Phase) -> str:
+def load_of_window(window: HasLoad) -> str:
     over, value = ("users", window.users) if window.users is not None else ("rate", window.rate)
     if value is None:
         return "a trace"

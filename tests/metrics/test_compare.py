@@ -9,7 +9,8 @@ from llm_users.errors import Exit, InputError
 from llm_users.metrics.answers.compare import compare
 from llm_users.metrics.answers.differences import Result
 from llm_users.reports.folder import upgrade
-from tests.support.records import as_json, cut_off, failure, flow, record, run_of, synthetic_run
+from llm_users.reports.text import comparisons
+from tests.support.records import as_json, cut_off, failure, flow, record, run_of, synthetic_run, users
 
 PAIRS = int(os.environ.get("PAIRS", "40"))
 """docs/slo.md quotes the counts for 200."""
@@ -104,9 +105,10 @@ def test_a_new_run_in_which_everything_failed_is_worse(count):
     assert compared(broken, broken)["result"] == "too little data"
 
 
-def test_empty_runs_are_too_little_data():
+def test_an_empty_run_is_no_base_and_no_pass():
     empty = result_of(run_of([]))
-    assert compared(empty, empty)["result"] == compared(result(1), empty)["result"] == "too little data"
+    assert compared(empty, empty)["result"] == compared(empty, result(1))["result"] == "too little data"
+    assert compared(result(1), empty)["exit_status"] == Exit.FELL_SHORT
 
 
 def test_a_sweep_is_compared_stage_by_stage():
@@ -126,7 +128,7 @@ def test_differing_workloads_are_named():
     other = result_of(synthetic_run({"workload.output_tokens": 9, "seed": 5}, rate=6, output_tokens=9))
     first, second = compared(result(1), other)["warnings"][:2]
     assert "differ in workload.output_tokens, load.rate, so" in first
-    assert "2 output tokens in the base, and 9 in the new" in second
+    assert "did not hold the same load: 6 requests/s, against 5 requests/s" in second
 
 
 def changed(run, change):
@@ -194,7 +196,7 @@ def test_hung_requests_are_a_regression(count, every):
     base, new = (result_of(run_of(each, duration=20)) for each in (healthy, hanging))
     comparison = compared(base, new)
     assert comparison["exit_status"] == 1
-    assert "requests hung" in comparison["verdict"] or "still open" in comparison["verdict"]
+    assert "requests hung" in comparison["verdict"] or "cut off or abandoned" in comparison["verdict"]
 
 
 def test_one_hung_request_is_no_strict_pass():
@@ -287,5 +289,89 @@ def test_a_server_that_cuts_its_replies_short_has_not_got_better():
     def run(tokens, count):
         return result_of(run_of([record(10 * n / count, output_tokens=tokens) for n in range(count)]))
 
-    comparison = compared(run(20, 100), run(5, 400), strict=True)
-    assert comparison["exit_status"] == 1 and "5 output tokens a request, against 20" in comparison["verdict"]
+    comparison = compared(run(20, 100), run(10, 200))
+    assert (
+        comparison["exit_status"] == 1 and "10 output tokens a request, against 20" in comparison["verdict"]
+    )
+    assert compared(run(20, 100), run(10, 200), tolerances={"output_tokens": 0.6})["exit_status"] == 0
+
+
+def test_lengths_that_may_differ_by_chance_are_too_little_data_and_no_failure():
+    base, new = (
+        result_of(run_of([record(at, output_tokens=tokens) for at, tokens in enumerate(lengths)]))
+        for lengths in ([5, 30, 10, 80, 20], [5, 20, 10, 50, 15])
+    )
+    comparison = compared(base, new)
+    assert (comparison["result"], comparison["exit_status"]) == ("too little data", 0)
+    assert "may not have done the same work" in comparison["verdict"]
+
+
+def test_a_lighter_load_is_not_the_same_work():
+    def run(reached):
+        records, time = [record(n / 10) for n in range(100)], users(20, reached=reached)
+        return result_of(run_of(records, {"load.users": 20}, user_time=[time]))
+
+    assert compared(run(None), run(19))["exit_status"] == compared(run(2), run(3))["exit_status"] == 0
+    comparison = compared(run(None), run(7))
+    assert comparison["exit_status"] == 1 and "7 of 20 users, against 20 users" in comparison["verdict"]
+
+
+def test_a_check_that_only_the_new_run_failed_is_a_regression_however_few_its_requests():
+    def run(failed, ttft_ms=100):
+        records = [failure(at) if at < failed else record(at, ttft_ms) for at in range(10)]
+        return result_of(run_of(records, {"slo.ttft_ms": {"p50": 101}}))
+
+    assert compared(run(0), run(1))["exit_status"] == compared(run(1), run(1, 102))["exit_status"] == 1
+    assert (
+        "failed a check that the base passed: 10% of requests failed" in compared(run(0), run(1))["verdict"]
+    )
+    assert compared(run(1), run(1))["exit_status"] == compared(run(1), run(0))["exit_status"] == 0
+
+
+def test_a_slower_scenario_is_named_though_the_whole_looks_the_same():
+    def run(ms):
+        mix = [record(n / 20, 300) if n % 5 else record(n / 20, ms, scenario="quick") for n in range(200)]
+        return result_of(run_of(mix))
+
+    comparison = compared(run(20), run(250), strict=True)
+    assert comparison["result"] == "worse" and "TTFT p50 (quick)" in comparison["verdict"]
+    assert {each["scenario"] for each in comparison["figures"] if each["verdict"] == "worse"} == {"quick"}
+    assert compared(run(20), run(20), strict=True)["exit_status"] == 0
+
+
+def test_equal_runs_of_twelve_seconds_are_seldom_called_worse():
+    runs = [result(seed, duration=12, rate=25) for seed in range(PAIRS + 1)]
+    alarms = sum(compared(base, new)["result"] == "worse" for base, new in pairwise(runs))
+    print(f"{alarms} false alarms in {PAIRS} pairs of 12 s")
+    assert alarms <= 0.05 * PAIRS
+
+
+def test_what_is_shown_claims_no_more_than_is_known():
+    def ttft(base, new):
+        return compare([base], [new]).figures[0]
+
+    unsure = ttft(result(1, duration=12), result(2, duration=12, slowdown=0.8, drift=0.15))
+    assert (unsure.verdict, comparisons.verdict(unsure)) == ("same", "no worse")
+    wild = [[result(1, slowdown=pace) for pace in paces] for paces in ((1, 3), (2,))]
+    assert compare(*wild).figures[0].low is None
+    base = result_of(run_of([record(n / 10, 100 + n) for n in range(19)]))
+    slow = compare([base], [result_of(run_of([record(n / 15, 9000 + n) for n in range(121)]))])
+    assert next(each.note for each in slow.figures if each.note).startswith("at least 99 of 121 took over")
+
+
+def test_more_requests_that_are_abandoned_are_a_regression():
+    gave_up = [
+        cut_off(n / 10, n / 10 + 1, error="abandoned") if n % 5 == 0 else record(n / 10) for n in range(200)
+    ]
+    base, new = (
+        result_of(run_of(each, duration=20)) for each in ([record(n / 10) for n in range(200)], gave_up)
+    )
+    assert verdicts(compared(base, new))["cut_off_rate"] == "worse"
+
+
+@pytest.mark.parametrize(("empty", "status"), [(3, 0), (98, 1)])
+def test_replies_that_lost_their_text_are_not_the_same_work(empty, status):
+    base, new = (
+        result_of(run_of([record(n / 10, no_text=n < count) for n in range(100)])) for count in (0, empty)
+    )
+    assert compared(base, new)["exit_status"] == status

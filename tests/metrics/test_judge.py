@@ -9,9 +9,20 @@ from llm_users.datatypes.run_info import Phase
 from llm_users.errors import Exit
 from llm_users.metrics.answers.differences import Result
 from llm_users.metrics.answers.setups import side_by_side
-from llm_users.reports.exports.junit import runs_junit
+from llm_users.reports.exports.junit import RunEnding, runs_junit
 from llm_users.reports.text import headline
-from tests.support.records import START, as_json, cut_off, failure, flow, record, run_of, summarise
+from tests.support.records import (
+    START,
+    as_json,
+    cut_off,
+    failure,
+    flow,
+    record,
+    run_of,
+    summarise,
+    sweep_run,
+    users,
+)
 
 HEALTHY = [record(n / 10) for n in range(100)]
 LATE = [record(n / 10, 900, touched=True, late_ms=800, late_first_ms=800) for n in range(100)]
@@ -38,7 +49,10 @@ def unmet(group):
         ),
         ([*HEALTHY, failure()], {}, {}, [("error_rate", "run", "failed")]),
         ([failure()], {"max_error_rate": 1}, {}, [("successes", "run", "failed")]),
-        ([*HEALTHY, cut_off(0, 40, warmup=True)], {}, {}, [("hung_warmups", "run", "failed")]),
+        (HEALTHY, {}, {"user_time": [users(4, http_429=20)]}, [("held_off", "run", "failed")]),
+        ([*HEALTHY, failure(error="crosstalk", warmup=True)], {}, {}, [("leaks", "run", "failed")]),
+        ([record(no_text=True)], {}, {}, [("content", "run", "failed")]),
+        ([*HEALTHY, cut_off(9, 10, scenario="b")], {}, {}, [("finished", "scenario", "undecided")]),
         (HEALTHY, {}, {"other_failures": {"GET /": 1}}, [("other_failures", "run", "failed")]),
         (HEALTHY, {"flow_ms": 400}, {"flows": [flow()]}, [("attainment", "flow", "failed")]),
         (HEALTHY, {"flow_ms": 400}, {}, [("flows_timed", "run", "undecided")]),
@@ -66,6 +80,7 @@ def test_a_check_holds_the_values_behind_it():
         "limit": 800,
         "count": 50,
         "reason": "the p90 TTFT of batch requests was 900 ms (800 ms allowed)",
+        "chance": 0,
     }
     assert check in summary["scenarios"]["batch"]["checks"] and not unmet(summary["scenarios"]["default"])
 
@@ -93,16 +108,41 @@ def test_words_in_a_name_decide_nothing():
     assert summary["verdict"].startswith("The server fell short") and not summary["slo"]["undecided"]
 
 
-def test_a_sweep_that_passes_as_a_whole_does_not_say_that_nothing_passed():
-    records = [record(6 + n / 10, 900, stage=0) for n in range(3)]
-    records += [record(10 + n / 50, stage=1) for n in range(500)]
+def two_stages(slow, quick, sweep):
+    records = [record(6 + n / 10, 900 if n < slow else 100, stage=0) for n in range(slow + quick)]
+    records += [record(10 + n / 100, stage=1) for n in range(1000)]
     stages = [Phase(start=START + at, end=START + at + 10, users=users) for at, users in ((0, 2), (10, 6))]
-    settings = {"load": {"users": [2, 6], "duration": 10}, "slo.ttft_ms": 500}
-    summary = run_of(records, settings, duration=20, stages=stages).summary()
-    assert (summary.outcome.status, summary.sweep.best, summary.sweep.missed) == (Exit.OK, None, 0)
-    assert summary.verdict.startswith("The SLO was met") and "No load" not in summary.verdict
-    assert "Taken alone, the stage of 2 users did not pass: 0% of requests" in summary.verdict
-    assert headline.tiles(summary, None)[0].detail == "no stage passed by itself"
+    written = {"stages": [{"users": stage.users, "duration": 10} for stage in stages]}
+    settings = {"load": {"users": [2, 6], "duration": 10} if sweep else written, "slo.ttft_ms": 500}
+    return run_of(records, settings, duration=20, stages=stages).summary()
+
+
+@pytest.mark.parametrize(
+    ("slow", "quick", "sweep", "passes"), [(3, 0, False, False), (1, 9, False, True), (1, 9, True, False)]
+)
+def test_a_good_stage_hides_no_bad_one_and_only_a_sweep_fails_for_what_may_be_chance(
+    slow, quick, sweep, passes
+):
+    summary = two_stages(slow, quick, sweep)
+    assert summary.slo.attainment > 0.99 and summary.outcome.passed is passes
+    opening = "The SLO was met" if passes else "The server fell short: at 2 users, "
+    assert summary.verdict.startswith(opening) and ". " not in summary.verdict
+
+
+def test_a_sweep_that_found_its_limit_says_so_once_and_in_neutral_words():
+    summary = sweep_run({"slo.ttft_ms": 300}, users=(4, 16, 64, 128)).summary()
+    assert (summary.outcome.status, headline.badge(summary)) == (Exit.FELL_SHORT, ("LIMIT", ""))
+    assert summary.verdict.startswith("The highest load that passed is 16 users; at 64 users")
+    assert headline.misses(summary, None) == []
+
+
+def test_the_verdict_gives_the_worst_miss_and_the_others_follow_once_each():
+    records = [*HEALTHY, *[record(ttft_ms=900)] * 50, failure(error="crosstalk"), cut_off(1, 40, 100, 3)]
+    summary = run_of(records, {"slo.ttft_ms": {"p90": 500}}).summary()
+    assert summary.verdict == "The server fell short: it gave 1 request the text of another (crosstalk)."
+    errors, percentile = headline.misses(summary, None)
+    assert "failed or hung" in errors and "p90 TTFT" in percentile
+    assert headline.warnings(summary, None) == []
 
 
 def drawn_run(rng):
@@ -129,7 +169,10 @@ def test_the_status_the_badge_the_sentence_junit_and_a_set_up_agree_with_the_che
         assert summary.verdict.endswith("not to be trusted.") is (status == Exit.UNTRUSTED)
         assert any(words in summary.verdict for words in ("was met", "succeeded")) is passed
         assert (
-            bool(ElementTree.fromstring(runs_junit([("run", summary)])).findall(".//failure")) is not passed
+            bool(
+                ElementTree.fromstring(runs_junit([RunEnding(status, "run", summary)])).findall(".//failure")
+            )
+            is not passed
         )
         assert bool(side_by_side([[Result("run", summary)]]).points[0].met) is passed
         seen.add(status)

@@ -6,7 +6,7 @@ import random
 import msgspec
 import pytest
 
-from llm_users.datatypes.run_info import Phase, WorkerInfo
+from llm_users.datatypes.run_info import Phase, UserTime, WorkerInfo
 from llm_users.errors import Exit, InputError
 from llm_users.metrics.answers.search import Search
 from llm_users.metrics.tally import Tally
@@ -190,3 +190,14 @@ def test_what_went_wrong_outside_the_steps_is_in_the_verdict_and_the_status(info
     search.observe(run.tally().stage(0))
     result = search.result(run.info)
     assert result.exit_status == status and result.verdict.endswith(words)
+
+
+def test_a_step_whose_ramp_did_not_finish_gives_the_users_that_it_held():
+    plan = {"over": "users", "min": 16, "max": 16}
+    stage, time = Phase(start=START, end=START + 10, users=16), UserTime(stage=0, reached=7)
+    run = run_of(
+        [record(n / 10, stage=0) for n in range(100)], {"search": plan}, stages=[stage], user_time=[time]
+    )
+    search = Search(run.config)
+    search.observe(run.tally().stage(0))
+    assert search.result().capacity.value == 7 and "7 of 16 users" in search.result().verdict

@@ -31,7 +31,6 @@ def test_a_sweep_names_its_best_load_its_miss_and_its_bend():
     assert summary["verdict"].startswith(
         "The highest load that passed is 16 users; at 64 users, 0% of requests"
     )
-    assert "The server fell short, over the 4 stages together" in summary["verdict"]
 
 
 def test_a_sweeps_stage_is_measured_once_it_has_settled():

@@ -78,7 +78,7 @@ def test_every_request_is_accounted_for():
         ([], "No request was measured."),
         ([record(warmup=True)], "No request was measured."),
         ([failure(), failure(1)], "No request succeeded: 2 failed (most often http_500)."),
-        ([record(status="cut_off")], "No request succeeded: 1 cut off."),
+        ([failure(status="cut_off")], "No request succeeded: 1 cut off."),
     ],
 )
 @pytest.mark.parametrize("duration", [None, 10])
@@ -124,7 +124,7 @@ def test_the_measured_time_ends_with_the_last_reply_when_open_ended_or_killed():
         (failure(error="tester_out_of_files"), 1),
         (record(status="cut_off"), 1),
         (record(status="cut_off", ttft_ms=201), 0.5),
-        (failure(status="cut_off", e2e_ms=150), 1),
+        (failure(status="cut_off", error="abandoned", e2e_ms=150), 1),
         (failure(status="cut_off", e2e_ms=250), 0.5),
         (record(status="cut_off", output_tokens=1, requested_tokens=10, e2e_ms=1000), 0.5),
     ],
@@ -209,13 +209,14 @@ def test_probes_give_estimates_and_stay_out_of_the_other_figures():
         ({"touched": True}, "late for 15 of 315"),
         ({"no_text": True}, "held no text"),
         ({"held_for_ack": True}, "TCP_NODELAY"),
-        ({"prompt_tokens": 8000, "input_tokens": 2050}, "counting 2,050 tokens of the 8,000 sent"),
-        ({"finish_reason": "tired"}, "unknown finish reason count as successes: tired (30)"),
+        ({"prompt_tokens": 8000, "input_tokens": 2050}, "only 2,050 tokens of the 8,000 sent"),
+        ({"doubts": ("too_long",)}, "30 of 330 replies were far longer than asked for"),
+        ({"calls": 2, "broken_calls": 1}, "30 of 60 tool calls had torn arguments"),
+        ({"input_tokens": 5000, "cached_tokens": 5000, "ideal_cached_tokens": 0}, "has seen these prompts"),
         (
             {"tpot_ms": None, "e2e_ms": 300, "no_tpot": "one_event"},
             "30 of 330 requests, because the reply came in one",
         ),
-        ({"status": "failed", "error": "crosstalk"}, "the text of another"),
         ({"status": "cut_off", "scenario": "long"}, "No request succeeded for the scenario long"),
     ],
 )

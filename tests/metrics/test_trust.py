@@ -4,7 +4,7 @@ from llm_users.datatypes.record import pack_gaps
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
 from llm_users.reports.folder import upgrade
-from tests.support.records import START, exit_status, failure, record, summarise, warned
+from tests.support.records import START, exit_status, failure, record, summarise, users, warned
 
 BUSY = {"local": WorkerInfo(cpu_mean=0.11, cpu_max=0.2, cpu_wait=0.15)}
 
@@ -88,20 +88,45 @@ def test_a_tester_that_is_frozen_between_first_and_last_tokens_is_untrusted():
 
 
 @pytest.mark.parametrize(
-    ("idle", "e2e", "sent", "trusted", "warning"),
+    ("seconds", "idle_ms", "info", "status"),
     [
-        (11, 89, 20, False, False),
-        (11, 0, 20, False, False),
-        (9, 91, 20, True, True),
-        (50, 50, 19, True, True),
-        (10, 990, 20, True, False),
-        (4.9, 5, 200, True, False),
+        (100, 6, {}, 3),
+        (100, 4.9, {}, 0),
+        (100, 4.9, {"user_time": [users(1, 100, unstarted_s=5.1)]}, 3),
+        (10, 9, {}, 0),
+        (10, 11, {}, 3),
+        (100, 0, {"workers": {"local": WorkerInfo(stalled_s=5.1, stalls=[(START, START + 5.1)])}}, 3),
+        (
+            100,
+            0,
+            {"workers": {"a": WorkerInfo(stalled_s=9, stalls=[(START, START + 9)]), "b": WorkerInfo()}},
+            0,
+        ),
+        (100, 0, {"user_time": [users(1, 100, http_429=5.1)]}, 1),
+        (100, 0, {"user_time": [users(1, 100, http_429=4.9)]}, 0),
+        (100, 0, {"user_time": [users(1, 100, unstarted_s=2, http_429=4)]}, 1),
+        (100, 0, {"user_time": [users(1, 100, unstarted_s=4, http_429=2)]}, 3),
+        (100, 6, {"user_time": [users(1, 100, http_429=50)]}, 3),
     ],
 )
-def test_users_that_stand_waiting_for_the_tester(idle, e2e, sent, trusted, warning):
-    summary = summarise([record(ttft_ms=e2e, output_tokens=1, idle_ms=idle)] * sent, {"slo.e2e_ms": 5000})
-    assert exit_status(summary) == (Exit.OK if trusted else Exit.UNTRUSTED)
-    assert warned(summary, "Users stood waiting") is warning
+def test_95_percent_of_the_load_must_be_applied_and_one_second_may_be_lost(seconds, idle_ms, info, status):
+    records = [record(n / 10, 50, output_tokens=1, idle_ms=idle_ms) for n in range(10 * seconds)]
+    summary = summarise(
+        records, {"slo.e2e_ms": 5000}, duration=seconds, **{"user_time": [users(1, seconds)], **info}
+    )
+    assert exit_status(summary) == status
+
+
+@pytest.mark.parametrize(("cpu", "status"), [(0.5, 0), (0.95, 3)])
+def test_brief_waits_count_where_the_process_is_full(cpu, status):
+    records = [record(n / 100, 6, output_tokens=1, idle_ms=4) for n in range(1000)]
+    summary = summarise(records, user_time=[users(1)], workers={"local": WorkerInfo(cpu_mean=cpu, cpu_max=1)})
+    assert (exit_status(summary), summary["generator"]["applied_share"]) == (status, 0.6 if status else 1)
+
+
+def test_a_loss_within_the_allowance_is_a_warning():
+    summary = summarise([record()], duration=100, user_time=[users(1, 100, http_429=4)])
+    assert warned(summary, "Only 96% of the planned load was applied")
 
 
 @pytest.mark.parametrize("stalls", [[(START + 2, START + 6.1)], []])
@@ -117,6 +142,7 @@ def test_a_stall_is_held_against_its_own_step_alone():
     workers = {"local": WorkerInfo(stalled_s=4.1, stalls=[(START + 2, START + 6.1)])}
     summary = summarise([record(stage=0), record(31, stage=1)], duration=60, stages=stages, workers=workers)
     assert [stage["generator"]["trusted"] for stage in summary["stages"]] == [False, True]
+    assert exit_status(summary) == Exit.UNTRUSTED
 
 
 @pytest.mark.parametrize(
@@ -129,16 +155,18 @@ def test_a_load_that_was_not_delivered_cannot_pass_however_wide_the_slo(records,
     assert exit_status(summary) == Exit.UNTRUSTED
 
 
-@pytest.mark.parametrize(("users", "waits", "trusted"), [(1, 5, False), (1, 1, True), (8, 1, True)])
-def test_a_lone_user_that_often_waits_for_the_tester_is_not_one_pause(users, waits, trusted):
-    records = [record(ttft_ms=8000 / waits, output_tokens=1, idle_ms=2000 / waits)] * waits * users
-    assert summarise(records)["generator"]["trusted"] is trusted
+def test_one_late_request_of_a_low_rate_is_not_a_tenth_of_the_load():
+    records = [late(400 * (at == 0), where="send_lag_ms", at=at) for at in range(0, 100, 10)]
+    assert summarise(records, {"load.rate": 0.1, "slo.ttft_ms": 900}, duration=100)["generator"]["delivered"]
 
 
 def test_a_rate_that_the_tester_fell_behind_was_not_delivered_whatever_the_bounds():
     records = [late(n * 50, where="send_lag_ms", at=n / 10) for n in range(100)]
     summary = summarise(records, {"load.rate": 10, "slo.tpot_ms": 50})
-    assert exit_status(summary) == Exit.UNTRUSTED and "the rate was lower" in summary["generator"]["message"]
+    assert (
+        exit_status(summary) == Exit.UNTRUSTED
+        and "well after they were due" in summary["generator"]["message"]
+    )
 
 
 @pytest.mark.parametrize(("bound", "met"), [(500, True), (15, False)])

@@ -192,7 +192,7 @@ def test_a_run_of_failures_writes_its_summary_and_ends_with_status_1(runs, simul
 
 
 def test_the_slo_decides_the_status_under_plain_locust(runs, simulator):
-    sim = simulator(*QUICK, "--fault", "429=0.5")
+    sim = simulator(*QUICK, "--fault", "error=0.5")
     load = {"requests": 16}
     tolerant = runs.locust(runs.config(sim.url, load=load, slo={"max_error_rate": 1})).wait(0)
     missed = runs.locust(runs.config(sim.url, load=load, slo={"max_error_rate": 1, "ttft_ms": 5})).wait(1)
@@ -291,7 +291,7 @@ def test_a_tester_that_cannot_keep_its_users_busy_is_not_trusted(runs, simulator
     )
     generator = run.wait(0 if wait else 3).summary["generator"]
     if wait:
-        assert generator["idle_share"] == 0
+        assert generator["delivered"]
     else:
         assert "Users stood waiting for the tester" in generator["message"]
 

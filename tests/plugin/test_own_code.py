@@ -153,7 +153,7 @@ class Model(LLMUser):
 
     summary = run.summary
     assert summary["users_stopped"] == 9
-    assert "9 of 10" in summary["load"]
+    assert summary["load"] == "1 of 10 users"
     ((failure, times),) = summary["other_failures"].items()
     assert (failure.startswith("GET /nowhere"), "s3cr3t" in failure, times) == (True, False, 9)
     runs.cli("report", run.folder).wait(0)

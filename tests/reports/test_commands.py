@@ -39,6 +39,25 @@ def hostile(tmp_path):
     return str(run_of(records, {"target.model": "[/b]<i>"}).write(tmp_path / "run"))
 
 
+def test_a_tolerance_under_1_without_a_unit_is_refused(folders, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", folders["base"], folders["slow"], "--tolerance", "0.5"])
+    assert "write 0.5% or 50%" in capsys.readouterr().err
+
+
+def test_compare_does_not_pass_a_folder_that_a_later_run_has_bypassed(tmp_path, folders, capsys):
+    stale, later = (synthetic_run(drift=0, slowdown=pace).write(tmp_path / "new") for pace in (1, 1.3))
+    assert main(["compare", folders["base"], str(stale)]) == 2
+    assert f"Compare {later}" in capsys.readouterr().err
+    assert main(["compare", str(stale), str(later)]) == 1 and "in use" not in capsys.readouterr().out
+    assert main(["compare", str(stale), folders["base"]]) == 0 and "in use" in capsys.readouterr().out
+    print_summary(synthetic_run(duration=1).summary(), later)
+    assert capsys.readouterr().out.splitlines()[-1].endswith(f"These results are in {later}.")
+    later.rename(tmp_path / "kept")
+    synthetic_run(duration=1).write(tmp_path / "new-2")
+    assert main(["compare", folders["base"], str(stale)]) == 0
+
+
 def test_report_rebuilds_after_a_kill(tmp_path, capsys):
     run = synthetic_run(duration=5)
     folder = run.write(tmp_path, finish=False)
@@ -109,7 +128,7 @@ def test_the_summary_fits_80_columns_with_the_failures_beside_the_latencies(stre
     lowest = summary.stages[0]
     assert "Figures at 1 requests/s" in shown and f"{lowest.metrics['e2e_ms'].max:,.0f}" in shown
     assert f"Of successful requests only; {percent(lowest.error_rate)} failed." in shown
-    assert "FAILED: The server fell short" in shown
+    assert "FAILED: No load was shown to pass" in shown
 
 
 @pytest.mark.parametrize(
@@ -118,7 +137,7 @@ def test_the_summary_fits_80_columns_with_the_failures_beside_the_latencies(stre
         ("base again", 0),
         ("base slow", 1),
         ("base slow --tolerance 50%", 0),
-        ("base --tolerance 0.5 slow", 0),
+        ("base --tolerance 50 slow", 0),
         ("base slow --tolerance 10", 1),
         ("--base base again --new slow", 1),
         ("base short", 0),

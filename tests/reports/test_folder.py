@@ -9,11 +9,12 @@ import pytest
 from llm_users.config import load_config
 from llm_users.errors import InputError
 from llm_users.metrics.server import ServerSample
+from llm_users.reports import build
 from llm_users.reports.folder import encode_records, read_records
 from llm_users.reports.folder.files import json_text, write_whole
 from llm_users.reports.folder.load import load, read_server_samples
 from llm_users.reports.folder.write import ResultsFolder
-from tests.support.records import as_json, config_with, failure, record, synthetic_run
+from tests.support.records import as_json, config_with, failure, record, run_of, synthetic_run
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +171,8 @@ _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
 for first, limit in ((0, most), (100, 110_000), (200, most)):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
     folder.add(run.records[first : first + 100])
-assert folder.problem and build.finish(folder, run.tally()).requests.ok == 300
+summary = build.finish(folder, run.tally())
+assert (summary.requests.ok, summary.outcome.status) == (300, 3)
 """
 
 
@@ -180,6 +182,29 @@ def test_a_disk_that_is_full_for_a_while_costs_only_those_records(tmp_path, pyte
     summary = as_json(load(tmp_path).summary())
     assert (summary["status"], summary["requests"]["ok"]) == ("incomplete", 200)
     assert "lacks 100 records" in summary["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "damage", ["removed", "records removed", "no room for the summary", "no room at all"]
+)
+def test_results_that_cannot_be_stored_do_not_pass_and_are_saved_elsewhere(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "tempfile.tempdir", str(tmp_path / "missing" if damage == "no room at all" else tmp_path)
+    )
+    run = run_of([record(at / 100) for at in range(300)], allow_untrusted=True)
+    folder = ResultsFolder.create(tmp_path / "out", run.config)
+    folder.add(run.records)
+    if damage == "records removed":
+        (folder.path / "requests.jsonl").unlink()
+    elif damage == "no room for the summary":
+        (folder.path / "summary.json" / "in the way").mkdir(parents=True)
+    else:
+        shutil.rmtree(folder.path)
+    summary = build.finish(folder, run.tally())
+    assert (summary.outcome.status, summary.requests.ok) == (3, 300)
+    assert summary.verdict.startswith("The results could not be stored")
+    if damage != "no room at all":
+        assert folder.path != tmp_path / "out" and load(folder.path).summary().requests.ok == 300
 
 
 def test_server_samples_are_thinned_evenly(tmp_path):

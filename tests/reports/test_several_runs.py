@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from llm_users.cli import main
-from llm_users.reports.exports.junit import runs_junit
+from llm_users.reports.exports.junit import RunEnding, runs_junit
 from llm_users.text.wording import number
 from tests.support.docs import SAMPLE_RESULTS
 from tests.support.pages import Page
@@ -109,7 +109,9 @@ def test_junit_of_runs_fails_exactly_where_a_run_does():
         MARKUP + "\x01": run_of([failure(message=MARKUP)]),
     }
     summaries = [(name, run.summary()) for name, run in runs.items()]
-    suites = ElementTree.fromstring(runs_junit(summaries))
+    suites = ElementTree.fromstring(
+        runs_junit([RunEnding(s.outcome.status, name, s) for name, s in summaries])
+    )
     failed = [[case.get("name") for case in suite if case.find("failure") is not None] for suite in suites]
     assert failed == [
         [],
@@ -120,3 +122,9 @@ def test_junit_of_runs_fails_exactly_where_a_run_does():
     assert [bool(names) for names in failed] == [bool(summary.outcome.status) for _, summary in summaries]
     assert suites[1].get("name") == "llm-users run, repeat 2"
     assert [int(suite.get("failures")) for suite in suites] == list(map(len, failed))
+
+
+def test_a_repeat_without_results_or_with_a_bad_status_is_a_failure():
+    good = run_of([record()]).summary()
+    runs = [RunEnding(0, "1", good), RunEnding(2, "", None), RunEnding(3, "3", good)]
+    assert [suite.get("failures") for suite in ElementTree.fromstring(runs_junit(runs))] == ["0", "1", "1"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from llm_users.config import Config, load_config
 from llm_users.datatypes.record import Flow, Record, pack_gaps
-from llm_users.datatypes.run_info import Phase, RunInfo, WorkerInfo
+from llm_users.datatypes.run_info import Phase, RunInfo, UserTime, WorkerInfo
 from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally import Tally
 from llm_users.reports import build
@@ -62,6 +62,12 @@ def flow(at=0.0, flow_ms=500.0, name="rag", **fields) -> Flow:
     )
 
 
+def users(count, seconds=10.0, unstarted_s=0.0, reached=None, **held_s) -> UserTime:
+    return UserTime(
+        seconds=seconds, planned_s=count * seconds, unstarted_s=unstarted_s, reached=reached, held_s=held_s
+    )
+
+
 @dataclass
 class Run:
     config: Config
@@ -93,7 +99,7 @@ class Run:
 def run_of(records, settings=None, *, duration=10.0, warmup=0.0, flows=(), **info) -> Run:
     """A complete run that holds just these records. A `duration` of None lasts until the last reply."""
     end = None if duration is None else START + warmup + duration
-    info = {"status": "complete", "definitions": 2, "measured_to": end, **info}
+    info = {"status": "complete", "definitions": 3, "measured_to": end, **info}
     info = {"start": START, "measured_from": START + warmup, **info}
     return Run(config_with(settings), RunInfo(**info), list(records), flows)
 

@@ -17,19 +17,23 @@ from llm_users.datatypes.record import TOUCHED_MS
 from llm_users.metrics.stats.arrays import ratio, tidy
 from llm_users.metrics.stats.significance import binomial_tail, fisher, student_t, wilson
 from llm_users.metrics.stats.tails import count_beyond
-from llm_users.metrics.summary import FlowGroup, Window
+from llm_users.metrics.summary import FlowGroup, Group, Window
 from llm_users.text.wording import number, plural
 
 BETTER, WORSE, SAME, UNDECIDED = "better", "worse", "same", "too little data"
 ERROR_RATE, CUT_OFF_RATE, SILENT_SHARE = "error_rate", "cut_off_rate", "silent_share"
 
-Compared = Window | FlowGroup
+Compared = Group | FlowGroup
 Sides = Sequence[Sequence[Compared]]
 """The base's groups and the new run's: one for each repeat."""
 
 _ERROR_MARGIN = 0.01
 _SIGNIFICANCE = 0.01
+_SHORTEST_BLOCK_S, _FEWEST_BLOCKS = 4.0, 2.5
+"""A server's speed wanders over seconds, so a short run has fewer independent blocks than it was cut into."""
 _UNKNOWN_DRIFT = 2.0
+_WIDEST = math.log(10)
+"""An interval that reaches further than this on a log scale says nothing, and is not given."""
 _COLLAPSE = 0.25
 """A drop in throughput this large is never passed over as undecided."""
 
@@ -54,6 +58,7 @@ class Change(Struct, kw_only=True):
     required: bool
     """Whether the whole comparison has too little data if this figure has."""
     verdict: str = UNDECIDED
+    scenario: str | None = None
 
 
 class Estimate(NamedTuple):
@@ -64,10 +69,6 @@ class Estimate(NamedTuple):
     freedom: float
 
 
-def _unfinished(group: Compared) -> int:
-    return group.unfinished if isinstance(group, Window) else group.cut_off
-
-
 def value_of(group: Compared, name: str) -> float | None:
     """`name` is a rate, a share, or a figure and its statistic, such as `ttft_ms.p50`."""
     figure, _, statistic = name.partition(".")
@@ -76,14 +77,18 @@ def value_of(group: Compared, name: str) -> float | None:
     if name == ERROR_RATE:
         return group.error_rate
     if name == CUT_OFF_RATE:
-        return ratio(_unfinished(group), group.requests.sent)
+        return None if type(group) is Group else ratio(group.requests.cut_off, group.requests.sent)
     if not isinstance(group, Window):
         return None
     return group.silence.share or 0.0 if name == SILENT_SHARE else group.throughput.of(name)
 
 
-def estimate_of(name: str, sides: Sides) -> Estimate | None:
-    """A random-effects model: the noise within runs, plus whatever more the repeats scatter."""
+def estimate_of(name: str, sides: Sides, seconds: float = math.inf) -> Estimate | None:
+    """A random-effects model: the noise within runs, plus whatever more the repeats scatter.
+
+    `seconds` is the length of the shortest run.
+    """
+    most_blocks = max(seconds / _SHORTEST_BLOCK_S, _FEWEST_BLOCKS)
     means, within, slack, scatter, expected = [], 0.0, 0.0, 0.0, 0.0
     for groups in sides:
         values = [value_of(group, name) or 0 for group in groups]
@@ -94,7 +99,10 @@ def estimate_of(name: str, sides: Sides) -> Estimate | None:
         variances = [(each.stderr / value) ** 2 for each, value in zip(found, values, strict=True)]
         means.append(fmean(logs))
         within += sum(variances) / runs**2
-        slack += sum((v / runs**2) ** 2 / (each.blocks - 1) for v, each in zip(variances, found, strict=True))
+        slack += sum(
+            (v / runs**2) ** 2 / (min(each.blocks, most_blocks) - 1)
+            for v, each in zip(variances, found, strict=True)
+        )
         scatter += sum((log - means[-1]) ** 2 for log in logs)
         expected += (runs - 1) * fmean(variances)
     variance = within
@@ -113,7 +121,7 @@ def _margin(figure: Change, base: float) -> float:
     return max(figure.tolerance, precision / base)
 
 
-def judge_ratio(figure: Change, sides: Sides, confidence: float) -> None:
+def judge_ratio(figure: Change, sides: Sides, confidence: float, seconds: float) -> None:
     base, new = figure.base, figure.new
     if not base or new is None:
         figure.note = "it could not be measured in the new run" if base else None
@@ -121,7 +129,7 @@ def judge_ratio(figure: Change, sides: Sides, confidence: float) -> None:
     figure.change = tidy(new / base - 1)
     sign, margin = -1 if figure.higher_is_better else 1, _margin(figure, base)
     harm = sign * figure.change
-    if estimate := estimate_of(figure.name, sides):
+    if estimate := estimate_of(figure.name, sides, seconds):
         reach = min(student_t(confidence, estimate.freedom) * estimate.stderr, 20)
         figure.low, figure.high = (tidy(math.expm1(estimate.change + side)) for side in (-reach, reach))
         least, most = sorted((sign * figure.low, sign * figure.high))
@@ -131,6 +139,8 @@ def judge_ratio(figure: Change, sides: Sides, confidence: float) -> None:
             figure.verdict = BETTER
         elif most <= margin:
             figure.verdict = SAME
+        if reach > _WIDEST:
+            figure.low = figure.high = None
     if figure.verdict == UNDECIDED and harm > margin:
         if figure.higher_is_better:
             figure.required = harm > _COLLAPSE
@@ -164,7 +174,11 @@ def _judge_tail(figure: Change, sides: Sides, margin: float, had_interval: bool)
         after = sum(count_beyond(*each, threshold).fewest for each in new)
         if (figure.new or 0) > threshold and fisher(after, new_count, before, base_count) < _SIGNIFICANCE:
             figure.verdict = WORSE
-            figure.note = f"{after:,} of {new_count:,} took over {number(threshold)} ms, against {before:,}"
+            most = sum(count_beyond(*each, threshold).most for each in new)
+            count = f"{'at least ' * (most > after)}{after:,} of {new_count:,}"
+            figure.note = (
+                f"{count} took over {number(threshold)} ms, against {'at most ' * bool(before)}{before:,}"
+            )
             return
 
 
@@ -223,13 +237,13 @@ def judge_cut_offs(figure: Change, sides: Sides) -> None:
         return
     figure.change = tidy(figure.new - figure.base)
     base, new = sides
-    before, after = (sum(map(_unfinished, groups)) for groups in sides)
+    before, after = (sum(group.requests.cut_off for group in groups) for groups in sides)
     base_sent, new_sent = (sum(group.requests.sent for group in groups) for groups in sides)
     by_count = binomial_tail(after, before + after, len(new) / (len(base) + len(new)))
     rose = figure.change > figure.tolerance * figure.base
     worse = rose and max(by_count, fisher(after, new_sent, before, base_sent)) < _SIGNIFICANCE
     figure.verdict = WORSE if worse else UNDECIDED if rose else SAME
-    figure.note = f"{plural(after, 'request')} still open at the end, against {before:,}"
+    figure.note = f"{plural(after, 'request')} cut off or abandoned, against {before:,}"
 
 
 def judge_silence(figure: Change) -> None:

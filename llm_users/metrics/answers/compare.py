@@ -28,18 +28,20 @@ from llm_users.metrics.answers.changes import (
     value_of,
 )
 from llm_users.metrics.answers.differences import (
+    LENGTHS_DIFFER,
+    WORK,
     Result,
     caveats,
     differing_settings,
-    differing_work,
-    lighter_work,
+    newly_missed,
+    same_work,
 )
-from llm_users.metrics.checks import Kind, Outcome
+from llm_users.metrics.checks import Kind, Outcome, State
 from llm_users.metrics.judge.evidence import RUN
 from llm_users.metrics.judge.offered import why_untrusted
 from llm_users.metrics.stats.arrays import tidy
 from llm_users.metrics.stats.significance import CONFIDENCE
-from llm_users.metrics.summary import FORMAT, OnTime, Window
+from llm_users.metrics.summary import FORMAT, UNCORRECTED, Group, OnTime, Window
 from llm_users.text.wording import first_few, percent, sentence
 
 _TIMES = sorted(
@@ -77,11 +79,14 @@ class Comparison(Struct):
 
 
 class _Pairing(NamedTuple):
-    """The runs as a whole, or one stage of each."""
+    """The runs as a whole, or one stage or one scenario of each."""
 
     stage: str | None
-    base: Sequence[Window]
-    new: Sequence[Window]
+    base: Sequence[Group]
+    new: Sequence[Group]
+    seconds: float
+    """The length of the shortest."""
+    scenario: str | None = None
 
 
 def _names(groups: Sequence[Compared]) -> list[str]:
@@ -98,7 +103,7 @@ def _names(groups: Sequence[Compared]) -> list[str]:
     return [name for name in _COMPARED if name.partition(".")[0] in there]
 
 
-def _figure(name: str, stage: str | None, flow: str | None, sides: Sides, tolerance: float) -> Change:
+def _figure(name: str, stage: str | None, part: str | None, sides: Sides, tolerance: float) -> Change:
     def centre(groups: Sequence[Compared]) -> float | None:
         values = [value for group in groups if (value := value_of(group, name)) is not None]
         if values and all(values) and name not in _SHARES:
@@ -108,7 +113,7 @@ def _figure(name: str, stage: str | None, flow: str | None, sides: Sides, tolera
     (figure, _, statistic), (base, new) = name.partition("."), sides
     return Change(
         name=name,
-        label=label_of(name) + (f" ({flow})" if flow else ""),
+        label=label_of(name) + (f" ({part})" if part else ""),
         unit=FIGURES[figure].unit,
         stage=stage,
         base=centre(base),
@@ -124,18 +129,27 @@ def _pairings(base: Sequence[Result], new: Sequence[Result]) -> list[_Pairing]:
     """Runs with the same stages are compared stage by stage, as pooled figures mostly reflect the loads."""
     plans = {tuple((s.users, s.rate, s.to) for s in result.summary.stages) for result in (*base, *new)}
     loads = [stage.load for stage in base[0].summary.stages] if len(plans) == 1 else []
-    pairings = []
+    pairings, seconds = [], min(result.summary.duration_s for result in (*base, *new))
     for index, load in enumerate(loads if len(loads) > 1 else ()):
         name = load if loads.count(load) == 1 else f"{load} (stage {index})"
-        pairing = _Pairing(name, *([result.summary.stages[index] for result in side] for side in (base, new)))
+        before, after = ([result.summary.stages[index] for result in side] for side in (base, new))
+        pairing = _Pairing(name, before, after, min(stage.duration_s for stage in (*before, *after)))
         if any(stage.requests.sent for stage in (*pairing.base, *pairing.new)):
             pairings.append(pairing)
-    return pairings or [_Pairing(None, *([result.summary for result in side] for side in (base, new)))]
+    pairings = pairings or [
+        _Pairing(None, [each.summary for each in base], [each.summary for each in new], seconds)
+    ]
+    everywhere = set.intersection(*(set(result.summary.scenarios) for result in (*base, *new)))
+    for name in base[0].summary.scenarios if len(everywhere) > 1 else ():
+        if name in everywhere:
+            groups = [[result.summary.scenarios[name] for result in side] for side in (base, new)]
+            pairings.append(_Pairing(None, groups[0], groups[1], seconds, name))
+    return pairings
 
 
-def _on_time(window: Window, case: OnTime) -> Window:
+def _on_time(window: Group, case: OnTime) -> Group:
     """The figures as they would have been with the tester on time. Intervals keep their relative size."""
-    if not (on_time := (window.generator.on_time or {}).get(case)):
+    if not isinstance(window, Window) or not (on_time := (window.generator.on_time or {}).get(case)):
         return window
     moved = replace(window, metrics=window.metrics | on_time.metrics, tails=window.tails | on_time.tails)
     moved.intervals = dict(window.intervals)
@@ -149,31 +163,36 @@ def _on_time(window: Window, case: OnTime) -> Window:
 def _judged(pairings: Sequence[_Pairing], tolerances: Mapping[str, float]) -> list[Change]:
     """The figures that have a tolerance."""
     work = []
-    for stage, base, new in pairings:
-        pairs: dict[str | None, Sides] = {None: (base, new)}
-        for flow in base[0].flows:
-            if all(flow in window.flows for window in (*base, *new)):
-                pairs[flow] = [[window.flows[flow] for window in side] for side in (base, new)]
-        for flow_name, sides in pairs.items():
-            names = [name for name in _names([each for side in sides for each in side]) if name in tolerances]
-            work += [(_figure(name, stage, flow_name, sides, tolerances[name]), sides) for name in names]
-    weights = [_MEDIAN_WEIGHT if figure.required else 1 for figure, _ in work]
+    for stage, base, new, seconds, scenario in pairings:
+        pairs: dict[str | None, Sides] = {scenario: (base, new)}
+        flows = [[each.flows for each in side if isinstance(each, Window)] for side in (base, new)]
+        for flow in next(iter(flows[0]), ()):
+            if all(flow in each for side in flows for each in side):
+                pairs[flow] = [[each[flow] for each in side] for side in flows]
+        for part, sides in pairs.items():
+            for name in _names([each for side in sides for each in side]):
+                if name in tolerances:
+                    figure = _figure(name, stage, part, sides, tolerances[name])
+                    work.append((replace(figure, scenario=scenario), sides, seconds))
+    weights = [_MEDIAN_WEIGHT if figure.required and not figure.scenario else 1 for figure, *_ in work]
     looks = sum(
         weight
-        for weight, (figure, sides) in zip(weights, work, strict=True)
+        for weight, (figure, sides, _) in zip(weights, work, strict=True)
         if figure.name == ERROR_RATE or (figure.relative and changes.estimate_of(figure.name, sides))
     )
-    for weight, (figure, sides) in zip(weights, work, strict=True):
+    for weight, (figure, sides, seconds) in zip(weights, work, strict=True):
         confidence = 1 - (1 - CONFIDENCE) * weight / looks
         if figure.relative:
-            changes.judge_ratio(figure, sides, confidence)
+            changes.judge_ratio(figure, sides, confidence, seconds)
         elif figure.name == ERROR_RATE:
             changes.judge_errors(figure, sides, confidence)
         elif figure.name == CUT_OFF_RATE:
             changes.judge_cut_offs(figure, sides)
         else:
             changes.judge_silence(figure)
-    figures = [figure for figure, _ in work]
+        if figure.scenario:  # A rare scenario can show a regression, but need not rule one out.
+            figure.required = False
+    figures = [figure for figure, *_ in work]
     if not any(figure.required for figure in figures):  # Neither side has a success to compare.
         figures[0].required = True
     return figures
@@ -186,13 +205,14 @@ def _result(figures: list[Change]) -> str:
 
 def _tolerances(default: float, given: Mapping[str, float]) -> dict[str, float]:
     """A figure's own tolerance wins over its metric's, and that over the default."""
-    metrics = dict.fromkeys(name.partition(".")[0] for name in _COMPARED)
+    metrics = dict.fromkeys(name.partition(".")[0] for name in (*_COMPARED, *WORK))
     if unknown := [name for name in given if name not in _COMPARED and name not in metrics]:
         raise InputError(
             f"--tolerance names {unknown[0]!r}, which is not compared. Use one of {', '.join(metrics)}; "
             "a latency may have .p50, .p90 or .p99 after it (itl_ms only .p99)."
         )
-    return {name: given.get(name, given.get(name.partition(".")[0], default)) for name in _COMPARED}
+    of_work = {name: given.get(name, LENGTHS_DIFFER) for name in WORK}
+    return of_work | {name: given.get(name, given.get(name.partition(".")[0], default)) for name in _COMPARED}
 
 
 def _listed(figures: Sequence[Change], *, amounts: bool = True) -> str:
@@ -204,7 +224,9 @@ def _listed(figures: Sequence[Change], *, amounts: bool = True) -> str:
             text += f" {percent(figure.base)} to {percent(figure.new)}"
         return text + (f" ({figure.note})" if figure.note else "")
 
-    ranked = sorted(figures, key=lambda figure: (figure.relative, not figure.required))
+    ranked = sorted(
+        figures, key=lambda f: (f.relative, not (f.scenario and f.name.endswith(".p50")), not f.required)
+    )
     return first_few([described(figure) for figure in ranked], _MOST_NAMED)
 
 
@@ -220,13 +242,13 @@ def _conclusion(result: str, figures: list[Change], tolerance: float) -> str:
     return f"no regression beyond {limit} was found{though}"
 
 
-def _warnings(base: Sequence[Result], new: Sequence[Result], figures: list[Change]) -> Iterator[str]:
+def _warnings(
+    base: Sequence[Result], new: Sequence[Result], figures: list[Change], unsaid: list[str]
+) -> Iterator[str]:
     results = [*base, *new]
     if keys := differing_settings(results, with_load=True):
         yield f"The workloads differ in {', '.join(keys)}, so a change may not be the server's."
-    elif len(loads := list(dict.fromkeys(result.summary.load for result in results))) > 1:
-        yield f"The workloads differ in their load ({'; '.join(loads)}), so a change may not be the server's."
-    yield from differing_work([("the base", base), ("the new", new)])
+    yield from map(sentence, unsaid)
     for result in results:
         yield from caveats(result)
     if _result(figures) == UNDECIDED:
@@ -252,38 +274,56 @@ def compare(
 ) -> Comparison:
     limits, pairings, results = _tolerances(tolerance, tolerances or {}), _pairings(base, new), [*base, *new]
     older = {each.name: each.summary.uncorrected for each in results if each.summary.uncorrected}
-    if older:  # Their records do not hold the time of the first answer.
+    if any(UNCORRECTED[0] in each for each in older.values()):  # They have no time of the first answer.
         limits = {
             name: limit for name, limit in limits.items() if name.partition(".")[0] != "first_answer_ms"
         }
     figures = _judged(pairings, limits)
     was_late = any(
-        window.generator.on_time for pairing in pairings for window in (*pairing.base, *pairing.new)
+        isinstance(group, Window) and group.generator.on_time
+        for each in pairings
+        for group in (*each.base, *each.new)
     )
     on_time = [
         _judged(
             [
-                _Pairing(stage, *([_on_time(w, case) for w in side] for side in sides))
-                for stage, *sides in pairings
+                each._replace(
+                    base=[_on_time(g, case) for g in each.base], new=[_on_time(g, case) for g in each.new]
+                )
+                for each in pairings
             ],
             limits,
         )
         for case in (get_args(OnTime) if was_late else ())
     ]
     doubted = [(each.name, each.summary.generator) for each in results if not each.summary.generator.trusted]
+    for figure in (figure for each in on_time for figure in each if figure.scenario and figure.relative):
+        # A scenario's figures are not known without the lateness, so only a trusted median is sure.
+        if doubted or not figure.name.endswith(".p50"):
+            figure.verdict = UNDECIDED
     if not doubted:
         _excuse_lateness(figures, on_time)
     result = _result(figures)
+    figures = [each for each in figures if not each.scenario or each.verdict in (WORSE, BETTER)]
     passes = {result, *map(_result, on_time)} <= {SAME, BETTER}
     same = passes or all(_result(each) == result for each in on_time)
     holds = bool(doubted) and same and all(generator.delivered for _, generator in doubted)
 
     conclusion = _conclusion(result, figures, tolerance)
-    if result != WORSE and (lighter := lighter_work(base, new)):
-        result = UNDECIDED
-        conclusion = f"a regression cannot be ruled out, as the new run did much less work: {lighter}"
+    work, missed = same_work(base, new, limits), newly_missed(base, new)
+    newly, unsaid = f"the new run failed a check that the base passed: {missed and missed.reason}", []
+    if result != WORSE and missed:
+        result, conclusion = WORSE, newly
+    elif missed:
+        unsaid.append(newly)
+    if result == WORSE and work.reason:
+        unsaid.append(work.reason)
+    elif work.reason:
+        result, conclusion = UNDECIDED, f"a regression cannot be ruled out, as {work.reason}"
     undecided, reason = result == UNDECIDED, None if result in (SAME, BETTER) else conclusion
     checks = [RUN.check(Kind.REGRESSION, reason, undecided=undecided, waived=undecided and not strict)]
+    if work.state is State.FAILED:
+        checks.append(work)
     if doubted and not holds:
         name, generator = min(doubted, key=lambda each: bool(each[1].delivered))
         reason = f"{name} is not to be trusted: {why_untrusted(generator)}"
@@ -299,7 +339,7 @@ def compare(
         confidence=CONFIDENCE,
         strict=strict,
         exit_status=int(Outcome(checks).status),
-        warnings=list(_warnings(base, new, figures)),
+        warnings=list(_warnings(base, new, figures, unsaid)),
         uncorrected=older,
         base=[each.name for each in base],
         new=[each.name for each in new],

@@ -13,9 +13,9 @@ from llm_users.metrics.checks import Check, Kind, Outcome, reasons_of
 from llm_users.metrics.judge import kept, served
 from llm_users.metrics.judge.conditions import judge_step
 from llm_users.metrics.judge.evidence import RUN, Subject
-from llm_users.metrics.judge.verdict import why_not
+from llm_users.metrics.judge.verdict import gave_up, why_not
 from llm_users.metrics.summary import FORMAT, Cost, Stage, Throughput
-from llm_users.text.wording import load_of, plural, sentence
+from llm_users.text.wording import plural, sentence
 
 Limit = Literal["server", "max", "min", "tester", "unfinished"]
 
@@ -91,6 +91,8 @@ class Search:
         self._slos = [config.slo, *(s.slo for s in config.workload.scenarios if s.slo is not None)]
         self._steps: list[Step] = []
         self._early_reason: str | None = None
+        self._undrawn: list[Check] = []
+        """A low step may well lack a rare scenario, but the best one must not."""
         self._repeated: set[float] = set()
         self._allow_untrusted = allow_untrusted
         self._progress = (-1, 0.0)
@@ -195,6 +197,8 @@ class Search:
         )
         step.checks = list(outcome.checks)
         self._steps.append(step)
+        if step.passed:
+            self._undrawn = [check for check in stage.checks if check.kind is Kind.DRAWN]
         return step.reason or "passed"
 
     def _limit(self) -> Limit:
@@ -215,14 +219,18 @@ class Search:
             else []
         )
         limit, (passed, failed) = self._limit(), self._bracket()
+        outside += self._undrawn
         checks = [capacity_check(limit), *outside]
+        remarks = [*reasons_of(outside), *filter(None, [gave_up(passed) if passed else None])]
         low, high = (step.value if step else None for step in (passed, failed))
         return SearchResult(
             format=FORMAT,
-            verdict=" ".join([self._verdict(), *map(sentence, reasons_of(outside))]),
+            verdict=" ".join([self._verdict(), *map(sentence, remarks)]),
             exit_status=int(Outcome(checks).status),
             checks=checks,
-            capacity=Capacity(self._plan.over, value=low, low=low, high=high),
+            capacity=Capacity(
+                self._plan.over, value=(passed.users_held if passed else None) or low, low=low, high=high
+            ),
             limit=limit,
             allow_untrusted=self._allow_untrusted,
             best=self._steps.index(passed) if passed else None,
@@ -234,7 +242,7 @@ class Search:
 
     def _verdict(self) -> str:
         limit, (passed, failed) = self._limit(), self._bracket()
-        low, high = (load_of(self._plan.over, step.value) if step else "" for step in (passed, failed))
+        low, high = (step.load if step else "" for step in (passed, failed))
         reason = failed.reason if failed else ""
         met = f"the SLO is met at {low}" if passed else "no load was shown to meet the SLO"
         if failed and failed.outcome.needs_samples and limit in ("min", "server"):
@@ -257,7 +265,7 @@ class Search:
             for step in (passed, failed)
             if step and step.generator.message
         ]
-        if passed and (count := passed.slo.judged) < _FEW_REQUESTS:
+        if passed and (count := passed.slo.judged + passed.slo.cut_off_within) < _FEW_REQUESTS:
             found.append(
                 f"The best step had only {plural(count, 'request')}, so the capacity is rough. "
                 "Lengthen search.step_duration."

@@ -5,7 +5,7 @@ from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.rows import Rows
 from llm_users.metrics.stats.quantiles import median
 from llm_users.metrics.summary import Summary
-from llm_users.metrics.tally.hung import SILENCE_MS
+from llm_users.metrics.tally.columns import SILENCE_MS
 
 LEAST_STREAMS = 3
 LEAST_SHARE = 0.05

@@ -13,7 +13,7 @@ from llm_users.metrics.findings.table import groups, open_weight
 from llm_users.metrics.stats.arrays import Floats, Mask
 from llm_users.metrics.stats.quantiles import quantile
 from llm_users.metrics.summary import Summary
-from llm_users.metrics.tally.hung import SILENCE_MS
+from llm_users.metrics.tally.columns import SILENCE_MS
 from llm_users.text.wording import plural
 
 LEAST_STREAMS = 3

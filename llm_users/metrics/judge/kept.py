@@ -13,6 +13,11 @@ def records(summary: Summary, waived: bool = False) -> Check:
     return RUN.check(Kind.RECORDS, reason, waived=waived)
 
 
+def stored(problem: str) -> Check:
+    """Nothing waives this, as whoever reads the status will look for the results."""
+    return RUN.check(Kind.STORED, f"the results could not be stored: {problem}")
+
+
 def workers(run: RunInfo, waived: bool) -> Check:
     """For a search, whose steps do not show a worker that was lost between or after them."""
     lost = run.deserted or any(worker.lost for worker in run.workers.values())

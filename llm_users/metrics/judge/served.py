@@ -12,18 +12,71 @@ from llm_users.text.wording import number, percent, plural
 GROWING = 0.02
 """A queue grows if latency gains more seconds a second than this. Less is within a search's precision."""
 _MOST_UNFINISHED = 0.1
+FEWEST_ALIKE = 10
+"""When this many replies all have the same defect, it is not the chance of their prompts."""
 
 
-def successes(subject: Subject, window: Window, reason: str = "no request succeeded") -> Check:
-    ok = window.requests.ok
-    return subject.check(Kind.SUCCESSES, None if ok else reason, count=ok)
+def successes(
+    subject: Subject, window: Window, giving: int = 0, reason: str = "no request succeeded"
+) -> Check:
+    """`giving` are the unfinished requests that were still giving text, which are no failures."""
+    counts = window.requests
+    reason_if_none = None if counts.ok or giving else reason
+    return subject.check(
+        Kind.SUCCESSES, reason_if_none, undecided=not (counts.sent or counts.dropped), count=counts.ok
+    )
+
+
+def leaks(subject: Subject, count: int) -> Iterator[Check]:
+    """No error rate allows for one, and one in the warm-up counts too."""
+    if count:
+        reason = f"it gave {plural(count, 'request')} the text of another (crosstalk)"
+        yield subject.check(Kind.LEAKS, reason, count=count)
+
+
+def content(part: SloEvidence, fewest: int = 1) -> Iterator[Check]:
+    """A reply may be empty or a refusal, but not every one of `fewest` or more that came to an end."""
+    replies = part.replies
+    if part.ok >= fewest and replies.without_text + replies.refusals >= part.ok > part.giving:
+        what = "held no text" if replies.without_text > replies.refusals else "were refused or filtered"
+        yield part.subject.check(
+            Kind.CONTENT, f"the replies to all {part.ok:,} {part.noun} {what}", count=part.ok
+        )
+
+
+def prompts(window: WindowEvidence) -> Iterator[Check]:
+    """A low count is excused by a cache only as long as new prompts are counted in full."""
+    for part in window.parts[None] if window.new_prompts_cut else ():
+        if low := part.replies.prompts_low:
+            reason = f"it counted too few tokens in {plural(low, 'prompt')}, new ones too (prompt_cut)"
+            yield _as_failures(part, Kind.PROMPTS, low, reason)
+
+
+def _as_failures(part: SloEvidence, kind: Kind, count: int, reason: str) -> Check:
+    """Successes that only the run as a whole shows to have failed."""
+    share, allowed = (part.failures + count) / (part.failures + part.ok), part.slo.max_error_rate
+    return part.subject.check(
+        kind, reason if share > allowed else None, value=tidy(share), limit=allowed, count=count
+    )
+
+
+def tool_calls(part: SloEvidence) -> Iterator[Check]:
+    """Small models break some calls. If all are broken, it is the server's parser, and they are failures."""
+    replies = part.replies
+    if replies.broken_calls == replies.calls >= FEWEST_ALIKE:
+        reason = f"all {replies.calls:,} tool calls of the {part.noun} were broken (bad_tool_call)"
+        yield _as_failures(part, Kind.TOOL_CALLS, replies.with_broken_call, reason)
 
 
 def error_rate(part: SloEvidence) -> Iterator[Check]:
-    if ended := part.ok + part.failures:
+    """A request that was still giving text is among those that did not fail."""
+    if ended := part.ok + part.failures + part.giving:
         share, allowed = part.failures / ended, part.slo.max_error_rate
         reason = _too_many_failures(part, share, ended) if share > allowed else None
-        yield part.subject.check(Kind.ERROR_RATE, reason, value=tidy(share), limit=allowed, count=ended)
+        misses = part.failures, ended, allowed
+        yield part.subject.check(
+            Kind.ERROR_RATE, reason, value=tidy(share), limit=allowed, count=ended, misses=misses
+        )
 
 
 def _too_many_failures(part: SloEvidence, share: float, ended: int) -> str:
@@ -46,25 +99,6 @@ def silence(window: WindowEvidence) -> Check:
             f"{percent(share)} of the time ({percent(tidy(allowed))} allowed)"
         )
     return window.subject.check(Kind.SILENCE, reason, value=share, limit=tidy(allowed))
-
-
-def stuck_users(window: WindowEvidence) -> Iterator[Check]:
-    """These requests are in no figure, but each kept its user out of the run, so they count as failures."""
-    failures, allowed = sum(part.failures for part in window.parts), window.slo.max_error_rate
-    ended = failures + sum(part.ok for part in window.parts)
-    for kind, count, noun, fate in (
-        (Kind.HUNG_WARMUPS, window.hung_warmups, "warm-up request", "hung until the end"),
-        (
-            Kind.STALLED_STREAMS,
-            window.stalled_streams,
-            "stream",
-            "stalled in a scenario or stage with no success",
-        ),
-    ):
-        if count:
-            share = (failures + count) / (ended + count)
-            reason = f"{plural(count, noun)} {fate}" if share > allowed else None
-            yield window.subject.check(kind, reason, value=tidy(share), limit=allowed, count=count)
 
 
 def other_failures(failures: dict[str, int]) -> Check:

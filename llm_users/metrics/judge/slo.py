@@ -21,8 +21,20 @@ def anything_judged(subject: Subject, judged: bool) -> Check:
     return subject.check(Kind.JUDGED, reason, undecided=True)
 
 
+def finished(part: SloEvidence) -> Iterator[Check]:
+    """With or without an SLO, requests that never got anywhere show nothing to be in order."""
+    if part.unfinished and not (part.ok or part.failed or part.giving):
+        reason = f"none of the {part.noun} finished or was still giving text ({part.unfinished:,} cut off)"
+        yield part.subject.check(Kind.FINISHED, reason, undecided=True, count=part.unfinished)
+
+
+def drawn(scenario: str) -> Check:
+    reason = f"the scenario {scenario} has an SLO of its own, and no request"
+    return Subject("scenario", scenario).check(Kind.DRAWN, reason, undecided=True, count=0, needed=1)
+
+
 def flows_timed(window: WindowEvidence) -> Iterator[Check]:
-    if window.slo.bound("flow_ms") is not None and any(part.ok for part in window.parts):
+    if window.slo.bound("flow_ms") is not None and any(part.ok for part in window.parts[None]):
         reason = None if window.flows else "slo.flow_ms could not be judged, as no flow was timed"
         yield window.subject.check(Kind.FLOWS_TIMED, reason, undecided=True)
 
@@ -39,9 +51,9 @@ def attainment(part: SloEvidence) -> Iterator[Check]:
         reason = _too_few_good(part)
     elif part.good / count < needed:
         reason, undecided = _unmeasured(part, max(part.limits, key=part.unmeasured.__getitem__)), True
-    share = ratio(part.good, count)
+    share, misses = ratio(part.good, count), (part.judged - part.good, part.judged, 1 - needed)
     yield part.subject.check(
-        Kind.ATTAINMENT, reason, undecided=undecided, value=share, limit=needed, count=count
+        Kind.ATTAINMENT, reason, undecided=undecided, value=share, limit=needed, count=count, misses=misses
     )
 
 
@@ -58,12 +70,13 @@ def _too_few_good(part: SloEvidence) -> str:
 def _unmeasured(part: SloEvidence, figure: str) -> str:
     why = ", as no token was streamed"
     if FIGURES[figure].spans == "between":
-        why = part.why_no_gaps
+        cut_off = 2 * (part.unfinished - part.giving) > part.unmeasured[figure]
+        why = ", because they were cut off before their first token" if cut_off else part.why_no_gaps
     elif not FIGURES[figure].needs_stream:
         why = ""
     elif figure == "first_answer_ms" and not part.unmeasured["ttft_ms"]:
         why = ", because no answer was streamed after the reasoning"
-    count = f"{part.unmeasured[figure]:,} of {part.ok:,}"
+    count = f"{part.unmeasured[figure]:,} of {part.ok + part.unfinished:,}"
     return f"{label_of(figure)} could not be measured for {count} {part.noun}{why}"
 
 
@@ -98,5 +111,6 @@ def percentile(part: SloEvidence, evidence: PercentileEvidence) -> tuple[Check, 
         limit=bound.limit,
         count=seen.count,
         needed=needed if met is None else None,
+        misses=(seen.over, seen.count, 1 - bound.percent / 100),
     )
     return check, Percentile(*bound, value, seen.count, seen.over, needed, met, part.scenario)

@@ -1,23 +1,20 @@
 """Whether the figures are the server's, or the tester's own lateness could have moved them."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Literal
 
 from llm_users.datatypes.figures import MAIN, label_of
 from llm_users.datatypes.record import TOUCHED_MS
 from llm_users.datatypes.run_info import WorkerInfo
-from llm_users.metrics.judge.evidence import TesterEvidence
+from llm_users.metrics.judge import offered
+from llm_users.metrics.judge.evidence import LoadEvidence, TesterEvidence
 from llm_users.metrics.stats.arrays import ratio, tidy
 from llm_users.metrics.summary import Generator
 from llm_users.text.wording import number, percent, plural
 
 _MOST_SHIFT = 0.05
-_FEWEST_IDLE, _MOST_IDLE = 20, 0.1
-_LONG_STALL, _MOST_STALLED = 4.0, 0.1
 _FEWEST_HIDDEN, _MOST_HIDDEN = 50, 0.3
-_MOST_BEHIND = 0.025
-"""The median send lag as a share of the time, where sends fall 5% short of their rate."""
 _COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
 _FULL_CPU = 0.85
@@ -78,70 +75,55 @@ def advice(generator: Generator) -> str:
     return f"{why}. Run the tester on a quieter machine, or on cores of its own."
 
 
-def stall_message(seconds: float) -> str:
-    """A closed loop sends nothing during a stall, so no record shows it."""
-    return (
-        f"A process sent nothing for {seconds:.0f} s, because it or the master was frozen or cut off. "
-        "The load and the throughput were lower for it."
-    )
-
-
-def idle_message(share: float) -> str:
+def loss_message(load: LoadEvidence) -> str:
     """Kernel times keep the latencies right however late we are, but not the number of open requests."""
+    if load.stalled_s > load.tester_s / 2:
+        seconds = number(load.longest_stalled_s)
+        what = f"A process sent nothing for {seconds} s, as it or the master was frozen or cut off"
+    elif load.late_s > load.waiting_s:
+        what = "Requests left well after they were due"
+    else:
+        what = "Users stood waiting for the tester"
+    return f"{what}, which cost {percent(min(load.tester_s / load.seconds, 1))} of the load."
+
+
+def _errors_message(errors: int) -> str:
     return (
-        f"Users stood waiting for the tester for at least {share:.0%} of their time, so the load and the "
-        "throughput were lower than asked for."
+        f"{plural(errors, 'request')} failed in the tester, not in the server; see the errors "
+        "named tester_*. If it ran out of files or ports, raise `ulimit -n` or spread the load over more "
+        "processes and hosts."
     )
-
-
-def _idled_often(tester: TesterEvidence) -> bool:
-    """A single pause does not count. With few users, three waits and one second for each user are enough."""
-    users = max((tester.idle_ms + tester.open_ms) / 1000 / max(tester.seconds, 1), 1)
-    return tester.idled >= _FEWEST_IDLE or (tester.idled >= 3 * users and tester.idle_ms >= 1000 * users)
-
-
-def _undelivered(tester: TesterEvidence) -> Iterator[str]:
-    lag_s = tester.send_lag.p50 / 1000 if tester.send_lag else 0
-    if lag_s > max(1, _MOST_BEHIND * tester.seconds):
-        yield f"Half of the requests left {number(lag_s)} s late or more: the rate was lower than asked for."
-    if tester.stalled_s >= _LONG_STALL and tester.stalled_s > _MOST_STALLED * tester.seconds:
-        yield stall_message(tester.stalled_s)
-    if tester.errors:
-        yield (
-            f"{plural(tester.errors, 'request')} failed in the tester, not in the server; see the errors "
-            "named tester_*. If it ran out of files or ports, raise `ulimit -n` or spread the load over more "
-            "processes and hosts."
-        )
 
 
 def judge_tester(tester: TesterEvidence) -> Generator:
     workers, touched, lag = tester.workers, tester.touched, tester.send_lag
-    idle = ratio(tester.idle_ms, tester.idle_ms + tester.open_ms)
-    too_idle = idle if idle and idle > _MOST_IDLE and _idled_often(tester) else 0
-    moved, undelivered = _moved_figure(tester) if touched else None, list(_undelivered(tester))
+    load, moved = tester.load, _moved_figure(tester) if touched else None
+    idle, short = ratio(load.waiting_s, load.seconds), offered.tester_fell_short(load)
+    lost = min(load.tester_s / load.seconds, 1) if short else 0
     hidden = ratio(tester.late_gaps, tester.late_gaps + tester.gaps) or 0
     too_many_hidden = hidden > _MOST_HIDDEN and tester.late_gaps >= _FEWEST_HIDDEN
-    late = bool(moved or too_idle or too_many_hidden)
+    late = bool(moved or short or too_many_hidden)
 
-    processes, cause = max(len(workers), 1), _cause(workers, max(hidden, idle or 0))
+    processes, cause = max(len(workers), 1), _cause(workers, max(hidden, lost, idle or 0))
     cpu = sum(worker.cpu_mean for worker in workers)
     # A full core hides how much more work there was, so the demand is taken to be half as much again.
     demand = sum(w.cpu_mean * (1.5 if w.cpu_mean > 0.9 else 1) for w in workers)
-    needed = max(math.ceil(max(demand, cpu / max(1 - too_idle, 0.01)) / _COMFORTABLE_CPU), 1)
+    needed = max(math.ceil(max(demand, cpu / max(1 - lost, 0.01)) / _COMFORTABLE_CPU), 1)
     if late and cause in ("process", None):
         needed = max(needed, processes + 1)
     delays: dict[Literal["sends", "reads"], int] = {"sends": tester.late_sends, "reads": tester.late_reads}
     generator = Generator(
-        trusted=not (late or undelivered),
-        delivered=not (too_idle or undelivered),
+        trusted=not (late or tester.errors),
+        delivered=not (short or tester.errors),
+        applied_share=offered.applied_share(load),
         message=None,
         late=[what for what, count in delays.items() if count],
-        cause=cause if touched or tester.idled or tester.late_gaps else None,
+        cause=cause if touched or load.tester_s or tester.late_gaps else None,
         touched=touched,
         touched_share=ratio(touched, tester.sent),
         late_gaps=tester.late_gaps,
         idle_share=idle,
-        stalled_s=tidy(tester.stalled_s),
+        stalled_s=tidy(load.longest_stalled_s),
         tester_errors=tester.errors,
         send_lag_p99_ms=lag.p99 if lag else None,
         send_lag_max_ms=lag.max if lag else None,
@@ -157,9 +139,11 @@ def judge_tester(tester: TesterEvidence) -> Generator:
         faults.append(f"{lateness_message(generator, tester.sent)} ({share}), enough to move {moved}.")
     if too_many_hidden:
         faults.append(f"The tester's pauses hid {hidden:.0%} of the gaps between tokens.")
-    if too_idle:
-        faults.append(idle_message(too_idle))
+    if short:
+        faults.append(loss_message(load))
     if late:
         faults.append(advice(generator))
-    generator.message = " ".join(faults + undelivered) or None
+    if tester.errors:
+        faults.append(_errors_message(tester.errors))
+    generator.message = " ".join(faults) or None
     return generator

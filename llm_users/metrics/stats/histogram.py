@@ -98,9 +98,16 @@ class Histograms:
         values = np.concatenate(([self._min[row]], means, [self._max[row]]))
         return values, np.diff(np.concatenate(([0, 1], inner, reached[-1:])))
 
-    def quantiles(self, name: str, shares: Sequence[float], slower: int = 0) -> list[float] | None:
-        """`slower` adds that many infinite values."""
+    def quantiles(
+        self, name: str, shares: Sequence[float], slower: int = 0, also: str | None = None
+    ) -> list[float] | None:
+        """`slower` adds that many infinite values, and `also` those of another series."""
         values, counts = self.ordered(name)
+        if also and self.count(also):
+            others, their_counts = self.ordered(also)
+            values, counts = np.append(values, others), np.append(counts, their_counts)
+            order = np.argsort(values, kind="stable")
+            values, counts = values[order], counts[order]
         if not counts.sum() + slower:
             return None
         found = quantiles(np.append(values, np.inf), shares, np.append(counts, slower))

@@ -14,10 +14,13 @@ def _log_ways(among: int, chosen: int) -> float:
 
 def binomial_tail(hits: int, tries: int, chance: float) -> float:
     """The chance of at least `hits`."""
-    return 1 - sum(
-        math.exp(_log_ways(tries, fewer) + fewer * math.log(chance) + (tries - fewer) * math.log1p(-chance))
-        for fewer in range(hits)
-    )
+    if not 0 < chance < 1:
+        return float(hits <= tries * chance)
+    mean = tries * chance
+    reach = int(10 * math.sqrt(mean * (1 - chance))) + 10  # Further out, the terms are too small to matter.
+    counts = range(max(hits, int(mean) - reach), min(max(hits, int(mean)) + reach, tries) + 1)
+    logs = (_log_ways(tries, n) + n * math.log(chance) + (tries - n) * math.log1p(-chance) for n in counts)
+    return min(sum(map(math.exp, logs)), 1.0)
 
 
 def fisher(hits: int, tries: int, other_hits: int, other_tries: int) -> float:

@@ -1,18 +1,20 @@
 """Which request counts for which figure. That is decided here, once, for a batch of records at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from llm_users.datatypes.figures import FIGURES, LATENCIES, REQUEST_BOUNDS, names_of
-from llm_users.datatypes.record import TOUCHED_MS, Record
+from llm_users.datatypes.record import CUT_SHARE, CUT_TOKENS, TOUCHED_MS, WHOLLY_CACHED, Record
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.stats.arrays import Floats, Ints, Mask
 from llm_users.metrics.stats.histogram import Samples
 from llm_users.metrics.summary import OnTime
 from llm_users.metrics.tally.bounds import ROW, Lateness, Slos, lateness_of
 from llm_users.metrics.tally.columns import Columns
+from llm_users.metrics.tally.service import ServiceTimes
 from llm_users.metrics.tally.totals import COUNTED_BY, MEASURED_ONLY, Column, Totals, Work, pack
 
 METRICS = (*LATENCIES, *names_of("amount", "tester"))
@@ -21,21 +23,31 @@ ON_TIME: dict[OnTime, dict[str, str]] = {
     "most": {"tpot_ms": "tpot_ms.most"},
 }
 """The series of the least and the most that a figure may have been, had the tester never been late."""
-SERIES = (*METRICS, "ttft_est_ms", *ON_TIME["least"].values(), *ON_TIME["most"].values())
+_OF_EACH = (*METRICS, "ttft_est_ms", *ON_TIME["least"].values(), *ON_TIME["most"].values())
+UNFINISHED = {name: (f"{name}.measured", f"{name}.reached") for name in REQUEST_BOUNDS}
+"""The series of unfinished requests: what was measured in them, and what the rest is known to exceed."""
+SERIES = (*_OF_EACH, *(name for pair in UNFINISHED.values() for name in pair))
 _COLUMNS = [name for name in METRICS if FIGURES[name].column]
-_OF_SUCCESSES = np.array([name not in names_of("tester", "estimate") for name in SERIES])
+_OF_SUCCESSES = np.array([name not in names_of("tester", "estimate") for name in _OF_EACH])
+_NEW_SHARE = 0.1
 _ITL = SERIES.index("itl_ms")
 _COUNTED_BY: dict[str | None, int] = {name: index for index, name in enumerate(COUNTED_BY)}
-
-_CUT_SHARE, _CUT_TOKENS = 0.75, 64
-"""A server's count this far below ours is more than two tokenizers differ by."""
 
 
 class Batch(Columns):
     def __init__(
-        self, records: Sequence[Record], run: RunInfo, slos: Slos, probing: bool, pause: Callable[[], object]
+        self,
+        records: Sequence[Record],
+        run: RunInfo,
+        slos: Slos,
+        probing: bool,
+        scenario_number: Callable[[str], int],
+        service_times: ServiceTimes,
+        pause: Callable[[], object],
     ) -> None:
         super().__init__(records, run.start, pause)
+        self.scenario = self.numbered("scenario", scenario_number)
+        self._service_s = service_times.of(self, self.scenario)
         pause()
         # NeMo gives a whole batch the length of its first request, so probes and others swap lengths.
         self._long_probe = self.ok & self.probe & (self.output > 1)
@@ -50,14 +62,19 @@ class Batch(Columns):
         lateness = lateness_of(self)
         self.slo = self.numbered("scenario", lambda name: slos.index.get(name, 0))
         self.bounds = bounds = slos.apply(self, self.slo, lateness)
-        self._misses = bounds.misses & self.ordinary & (self.ok | self.cut_off)
+        self._misses = bounds.misses & self.ordinary & (self.ok | self.unfinished)
         self.missed: Mask = self._misses.any(axis=0)
-        self._good = self.timed & ~self.missed & ~bounds.unproven & ~bounds.exempt
+        # Earlier definitions left these out of the attainment, and a stored figure stays as it was.
+        self._within = self.timed | (bounds.shown_within & self.ordinary & (run.definitions >= 3))
+        self._good = self._within & ~self.missed & ~bounds.unproven & ~bounds.exempt
+        self.judgeable: Mask = self.ordinary & ~self.missed & ~bounds.unproven
+        """If it turns out to have hung, it is one more request that was judged."""
         pause()
 
         end = math.inf if run.measured_to is None else run.measured_to - run.start
         work = self.work_between(run.measured_from - run.start, end)
-        work.output_tokens = self.column("measured_tokens") * self._has_tokens
+        arrived = self.column("measured_tokens") * self._has_tokens
+        work.output_tokens = np.where(self.streamed, arrived, work.output_tokens)
         self.live_totals = pack(self._totals(work))
         """A row of totals for each record, as if none were warm-up."""
         self.totals = self.live_totals.copy()
@@ -65,13 +82,24 @@ class Batch(Columns):
         pause()
         self._set_samples(self._series(lateness))
 
+    def new_prompts_cut(self) -> int:
+        """The prompts that repeat no earlier one, and were counted too low: no cache explains that.
+
+        Of two alike that are open at once, the wrong one may be taken for the first. So each repeat that
+        was counted in full makes up for one, and the sum over a run is what counts.
+        """
+        known = self.ok & np.isnan(self.cached) & (self.ideal >= 0)
+        new, low = self.ideal < _NEW_SHARE * self.input, self.input < self.prompt / 2 - CUT_TOKENS
+        whole = self.input >= CUT_SHARE * self.prompt
+        return int((known & new & low & (self.input > WHOLLY_CACHED)).sum() - (known & ~new & whole).sum())
+
     def work_between(self, begin: float, end: float) -> Work[Column]:
-        """A prompt that gets a reply counts when the first of that reply arrives."""
-        shares = self.shares_between(begin, end)
-        inside = np.minimum(self.end, end) - np.maximum(self.start, begin)
-        spread = np.clip(inside / np.maximum(self.end - self.start, 1e-9), 0, 1)
-        done = np.where(self.streamed | (self.end == self.start), shares, spread) * self.ok
-        read = np.where(self.items >= 0, done, (self.first >= begin) & (self.first < end))
+        """A streamed reply's prompt counts at its first token. Other work is spread over its service time."""
+        spread = self._service_s > 0
+        inside = np.minimum(self.end, end) - np.maximum(self.end - self._service_s, begin)
+        share_of_service = np.clip(inside / np.maximum(self._service_s, 1e-9), 0, 1)
+        shares = np.where(spread, share_of_service, self.shares_between(begin, end))
+        done, read = shares * self.ok, np.where(spread, shares, (self.first >= begin) & (self.first < end))
         return Work(
             input_tokens=self.tokens_in * read,
             output_tokens=self.tokens_out * shares,
@@ -83,12 +111,13 @@ class Batch(Columns):
 
     def _totals(self, work: Work[Column]) -> Totals[Column]:
         bounds, timed, tokens = self.bounds, self.timed, self.tokens_in
-        unmeasured = bounds.unmeasured & timed
+        judged_by_figures = timed | (self.cut_off & self.ordinary)
+        unmeasured = bounds.unmeasured & judged_by_figures
         # A late read can merge a reply's events, so that it is we who left it without a TPOT.
-        provable = timed & ~bounds.exempt & (~bounds.unproven | self.touched)
+        provable = self._within & ~bounds.exempt & (~bounds.unproven | self.touched)
         asked = timed & (self.requested > 0) & (self.output >= 0)
         generates = timed & np.isnan(self.items)
-        cut = timed & (self.input < np.minimum(_CUT_SHARE * self.prompt, self.prompt - _CUT_TOKENS))
+        cut = timed & (self.input < np.minimum(CUT_SHARE * self.prompt, self.prompt - CUT_TOKENS))
         counted_by = self.numbered("counted_by", lambda name: _COUNTED_BY.get(name, -1))
         canary, idle = self.column("canary"), self.column("idle_ms")
         return Totals(
@@ -103,19 +132,30 @@ class Batch(Columns):
             good=self._good,
             timed_out=self.timed_out,
             abandoned=self.abandoned,
+            abandoned_waiting=self.abandoned & ~self.streamed,
             retried=self.flag("retried"),
             buffered=self.buffered & self.ok,
             held_for_ack=self.held_for_ack & self.ok,
             no_text=self.flag("no_text") & timed,
+            refusals=(self.numbered("doubts", lambda doubts: "refused" in doubts) > 0)
+            & timed
+            & ~self.flag("no_text"),
+            giving=self.giving,
+            cut_off_within=self._good & self.cut_off,
+            calls=self.column("calls") * timed,
+            broken_calls=self.column("broken_calls") * timed,
+            cut_calls=self.column("cut_calls") * timed,
+            with_broken_call=self.flag("broken_calls") & timed,
             canaries=canary >= 0,
             canaries_back=canary > 0,
             good_at_least=provable & ~bounds.misses_at_least,
             good_at_most=self._good & ~bounds.misses_at_most,
-            unproven=bounds.unproven & timed & ~self.missed,
+            unproven=bounds.unproven & judged_by_figures & ~self.missed,
             unjudged=unmeasured.any(axis=0) & ~self.missed,
             probes=self.probe & self.sent,
             long_probes=self._long_probe,
             shortened=self._shortened,
+            with_limit=asked,
             tokens_asked=np.where(asked, self.requested, 0),
             tokens_answered=self.tokens_out * asked,
             prompts_cut=cut,
@@ -132,8 +172,8 @@ class Batch(Columns):
             late_sends=(self.lag > TOUCHED_MS) & self.sent,
             late_reads=np.maximum(self.late_first, self.late_last) > TOUCHED_MS,
             late_gaps=np.bincount(self.gap_owners[~self.own_gaps], minlength=len(timed)) * timed,
-            idled=idle > TOUCHED_MS,
             idle_ms=idle * (idle > TOUCHED_MS),
+            brief_idle_ms=idle * (idle <= TOUCHED_MS),
             open_ms=np.fmax(self.e2e, 0),
             work=work,
             misses=dict(zip(ROW, self._misses, strict=True)),
@@ -142,7 +182,7 @@ class Batch(Columns):
         )
 
     def _series(self, lateness: Lateness) -> Floats:
-        """A row for each of SERIES, with NaN where a record has no value. That of ITL is empty."""
+        """A row for each of the first SERIES, with NaN where a record has no value. That of ITL is empty."""
         values = {name: self.column(name) for name in _COLUMNS}
         values["itl_ms"] = np.full(len(self.records), np.nan)
         values["ms_per_output_token"] = self.e2e / np.where(self.output > 0, self.output, np.nan)
@@ -153,7 +193,7 @@ class Batch(Columns):
             values |= {
                 own: np.maximum(values[name] + shifts[case][ROW[name]], 0) for name, own in series.items()
             }
-        table = np.array([values[name] for name in SERIES])
+        table = np.array([values[name] for name in _OF_EACH])
         if not self.timed.all():
             table[_OF_SUCCESSES[:, None] & ~self.timed] = np.nan
             table[:, self.dropped] = np.nan
@@ -163,14 +203,38 @@ class Batch(Columns):
         """Every gap and every value in one array, each with the index of its record. Latencies come first."""
         known, kept = np.isfinite(table), self.own_gaps_of(self.timed)
         (series, owners), gaps, gap_owners = np.nonzero(known), self.gaps[kept], self.gap_owners[kept]
-        self.owners: Ints = np.concatenate((gap_owners, owners))
-        self.samples = Samples(
-            np.concatenate((np.full(len(gaps), _ITL), series)), np.concatenate((gaps, table[known]))
-        )
+        parts: list[tuple[Any, Any, Any]] = [
+            (gap_owners, np.full(len(gaps), _ITL), gaps),
+            (owners, series, table[known]),
+        ]
+        if self.unfinished.any():
+            parts += self._unfinished_samples()
+        self.owners, numbers, values = map(np.concatenate, zip(*parts, strict=True))
+        self.samples = Samples(numbers, values)
         self.latencies = slice(len(gaps) + np.count_nonzero(known[: len(LATENCIES)]))
         self.latency_sums: Floats = np.where(known, table, 0)[: len(LATENCIES)].T
         """For each record, the sum of its samples of each of LATENCIES."""
         self.latency_sums[:, _ITL] = np.bincount(gap_owners, gaps, len(self.records))
+
+    def _unfinished_samples(self) -> Iterator[tuple[Ints, Ints, Floats]]:
+        """The records, the series and the values. Of ITL, all but the last silence is measured."""
+        which = self.unfinished & self.ordinary
+        for name, (measured, reached) in UNFINISHED.items():
+            values, exact = self.bounds.reached[ROW[name]], self.bounds.exact[ROW[name]]
+            if name == "itl_ms":
+                kept = self.own_gaps_of(which)
+                yield (
+                    self.gap_owners[kept],
+                    np.full(len(self.gaps[kept]), SERIES.index(measured)),
+                    self.gaps[kept],
+                )
+                values, exact = np.where(self.streamed, self.silent, np.nan), np.zeros_like(exact)
+            owners = np.flatnonzero(which & (values >= 0))
+            yield (
+                owners,
+                np.where(exact[owners], SERIES.index(measured), SERIES.index(reached)),
+                values[owners],
+            )
 
     def samples_of(self, which: Mask) -> Samples:
         return self.samples if which.all() else self.samples.take(np.flatnonzero(which[self.owners]))

@@ -14,6 +14,7 @@ ROW = {name: row for row, name in enumerate(REQUEST_BOUNDS)}
 _TPOT, _ITL = ROW["tpot_ms"], ROW["itl_ms"]
 _BETWEEN = [_TPOT, _ITL]
 _TO_FIRST = [row for name, row in ROW.items() if FIGURES[name].spans == "to_first"]
+_TO_END = ROW["e2e_ms"]
 _STREAMED = np.array([FIGURES[name].needs_stream for name in ROW])
 
 
@@ -37,13 +38,17 @@ def lateness_of(c: Columns) -> Lateness:
 
 
 class BoundResults(NamedTuple):
-    """`reached`, `misses` and `unmeasured` have a row for each figure, and the others one value a record."""
+    """The first four have a row for each figure, and the others one value a record."""
 
     reached: Floats
     """What was measured, or else the least that it can be. For ITL, the longest gap."""
+    exact: Mask
+    """Whether `reached` is what was measured. An unfinished request has that for what it has passed."""
     misses: Mask
     unmeasured: Mask
-    """It succeeded, but a figure that the SLO bounds could not be measured."""
+    """A figure that the SLO bounds could not be measured, though it succeeded or the drain ended it."""
+    shown_within: Mask
+    """It was cut off in the middle of its text, and every figure that has a bound was measured by then."""
     unproven: Mask
     """A figure that could not be measured has a bound for each request, and not only for a percentile."""
     exempt: Mask
@@ -81,14 +86,15 @@ class Slos:
 
         has_no_tokens = (c.items >= 0) | ((c.audio_s >= 0) & ~c.streamed)
         applies = ~(_STREAMED[:, None] & has_no_tokens)
-        applies[_BETWEEN] &= ~(c.ok & (c.output <= 1))
+        applies[_BETWEEN] &= ~(np.where(c.ok, c.output, c.requested) <= 1)
 
         reached = seen.copy()
-        reached[_TO_FIRST] = np.where(np.isnan(seen[_TO_FIRST]), c.e2e, seen[_TO_FIRST])
-        if c.cut_off.any():
-            at_best = (c.e2e - c.ttft) / np.where(c.requested > 1, c.requested - 1, np.nan)
-            reached[_TPOT] = np.where(c.cut_off, np.fmax(c.tpot, at_best), c.tpot)
-            reached[_ITL] = np.where(c.cut_off & c.streamed, np.fmax(longest, c.silent), longest)
+        reached[_TO_FIRST] = np.where(np.isnan(seen[_TO_FIRST]), c.waited, seen[_TO_FIRST])
+        if c.unfinished.any():
+            reached[_TO_END] = c.waited
+            at_best = (c.e2e - c.ttft) / np.where(c.requested > 1, np.fmax(c.requested, c.output) - 1, np.nan)
+            reached[_TPOT] = np.where(c.unfinished, np.fmax(c.tpot, at_best), c.tpot)
+            reached[_ITL] = np.where(c.unfinished & c.streamed, np.fmax(longest, c.silent), longest)
         reached[~applies] = np.nan
 
         # Tokens that were held back and came at once look quick. They count only if the whole reply was.
@@ -100,11 +106,15 @@ class Slos:
         hidden = [c.touched & c.streamed, np.isnan(longest)]
         unknown[_BETWEEN] &= ~((at_most <= tightest[_BETWEEN]) & hidden)
         unmeasured = unknown & applies & c.ok & (tightest >= 0)
-        limited = limits >= 0
+        unmeasured[_BETWEEN] |= (applies & (tightest >= 0))[_BETWEEN] & c.cut_off & ~c.abandoned & ~c.streamed
+        limited, exact = limits >= 0, applies & ~unknown
+        exact[_TO_END] &= ~c.unfinished
         return BoundResults(
             reached=reached,
+            exact=exact,
             misses=reached > limits,
             unmeasured=unmeasured,
+            shown_within=c.giving & limited.any(axis=0) & (exact | ~applies | ~limited).all(axis=0),
             unproven=(unmeasured & limited).any(axis=0),
             exempt=has_no_tokens & limited.any(axis=0) & ~limited[~_STREAMED].any(axis=0),
             misses_at_least=np.logical_or.reduce(reached - lateness.added > limits),

@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from llm_users.config import Config
+from llm_users.datatypes.figures import LATENCIES
 from llm_users.datatypes.record import Flow, Record
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.stats.arrays import Ints
@@ -18,14 +21,16 @@ from llm_users.metrics.tally.details import Details, Names
 from llm_users.metrics.tally.flows import Flows
 from llm_users.metrics.tally.group import Breakdown, GroupTally
 from llm_users.metrics.tally.growth import Growth
-from llm_users.metrics.tally.hung import CUT_OFF, CutOffs, Waits, cut_offs_of, find_hung, find_stalled
+from llm_users.metrics.tally.hung import SUSPECT, Suspects, Waits, classify, suspects_of
 from llm_users.metrics.tally.recent import LastMinute
 from llm_users.metrics.tally.sample import Sample
+from llm_users.metrics.tally.service import ServiceTimes
 from llm_users.metrics.tally.silence import SilenceTracker, Span
 from llm_users.metrics.tally.stage import SETTLING_SHARES, StageTally
-from llm_users.metrics.tally.timeline import Timeline
+from llm_users.metrics.tally.timeline import Series, Timeline
 
 MOST_TURNS = 32
+_MOST_SUSPECT_BATCHES = 1000
 _GAP_BYTES = 80
 """Gaps of this size are as much work as a record."""
 
@@ -45,7 +50,9 @@ class Collector:
         self._whole = GroupTally()
         self._breakdowns = {name: Breakdown(self._whole) for name in ("scenario", "turn", "url")}
         self._stages: dict[int, StageTally] = {}
-        self._cut_offs = [np.zeros(0, CUT_OFF)]
+        self._suspects = [np.zeros(0, SUSPECT)]
+        self._service_times = ServiceTimes()
+        self._scenario_series = defaultdict[int, Series](partial(Series, len(LATENCIES)))
         self._flows = Flows(config.slo)
         self._details = Details()
         self._waits = Waits()
@@ -56,6 +63,7 @@ class Collector:
         self._last_minute = LastMinute()
         self._sample = Sample()
         self._last_start = self._last_end = 0.0
+        self._new_prompts_cut = 0
 
     def add(
         self, records: Sequence[Record], pause: Callable[[], object] = lambda: None, at_a_time: int = 2048
@@ -69,7 +77,15 @@ class Collector:
         for first, last in pairwise(np.linspace(0, len(records), min(chunks, len(records)) + 1, dtype=int)):
             if first:
                 pause()
-            batch = Batch(records[first:last], self.run, self._slos, self._probing, pause)
+            batch = Batch(
+                records[first:last],
+                self.run,
+                self._slos,
+                self._probing,
+                self._scenario_names.number,
+                self._service_times,
+                pause,
+            )
             pause()
             self._add(batch, pause)
 
@@ -79,31 +95,42 @@ class Collector:
     def _add(self, batch: Batch, pause: Callable[[], object]) -> None:
         everything = np.ones(len(batch.records), bool)
         keys = {
-            "scenario": batch.numbered("scenario", self._scenario_names.number),
+            "scenario": batch.scenario,
             "url": batch.numbered("url", lambda url: self._url_names.number(url or "")),
             "turn": batch.numbered("turn", lambda turn: min(turn, MOST_TURNS)),
             "stage": batch.numbered("stage", lambda stage: -1 if stage is None else stage),
         }
         for name, breakdown in self._breakdowns.items():
-            breakdown.add(batch, keys[name])
+            breakdown.add(batch, keys[name], everything)
         self._whole.add(batch, everything)
         if self.run.stages:
             self._add_to_stages(batch, keys["stage"])
         elif self.config.load.rate:
             self._growth.add(batch, everything, self.run.measured_from - self.run.start)
-        if (batch.cut_off & ~batch.abandoned).any():
-            self._cut_offs.append(cut_offs_of(batch, keys))
+        if batch.cut_off.any() or batch.warmup.any():
+            self._add_suspects(suspects_of(batch, keys, self.run.measured_from - self.run.start))
         errors = self._details.add(batch)
         pause()
         self._timeline.add(batch, errors)
+        for scenario in set(batch.scenario.tolist()):
+            self._scenario_series[scenario].add_requests(batch, batch.measured & (batch.scenario == scenario))
         self._last_minute.add(batch, errors)
         pause()
         self._waits.add(batch, keys["scenario"], keys["stage"])
         self._silence.add(batch)
         self._cache_ages.add(batch)
+        self._new_prompts_cut += batch.new_prompts_cut()
         self._sample.add(batch, keys)
         self._last_start = max(self._last_start, float(batch.start.max()))
         self._last_end = max(self._last_end, float(batch.end.max()))
+
+    def _add_suspects(self, rows: Suspects) -> None:
+        """A run may abandon any number of requests, so now and then those that did not hang are let go."""
+        if len(rows):
+            self._suspects.append(rows)
+        if len(self._suspects) > _MOST_SUSPECT_BATCHES:
+            rows = self._classified_suspects()
+            self._suspects = [rows[rows["hung"] | ~rows["abandoned"]]]
 
     def _add_to_stages(self, batch: Batch, stages: Ints) -> None:
         present, earliest, latest = set(stages.tolist()), batch.start.min(), batch.end.max()
@@ -134,14 +161,13 @@ class Collector:
         end = self._last_end if run.measured_to is None else run.measured_to - run.start
         return begin, max(min(end, self._last_end) if run.status == "incomplete" else end, begin)
 
-    def _classified_cut_offs(self) -> CutOffs:
+    def _classified_suspects(self) -> Suspects:
         """Whether one hung depends on all the successes, so it is worked out when it is asked for."""
-        rows = np.concatenate(self._cut_offs)
+        rows = np.concatenate(self._suspects)
         # Requests cut off after the last one started were ended by the interrupt. Earlier ones were
         # ended by the drain of a search's step.
         interrupted_after = self._last_start if self.run.status == "interrupted" else math.inf
-        rows["hung"] = find_hung(rows, self._waits, interrupted_after)
-        rows["stalled"] = find_stalled(rows, self._waits, interrupted_after)
+        classify(rows, self._waits, interrupted_after)
         return rows
 
     def _silent_spans(self) -> list[Span]:

@@ -11,6 +11,12 @@ from msgspec.structs import astuple
 from llm_users.datatypes.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
 from llm_users.metrics.stats.arrays import Floats, Ints, Mask
 
+SILENCE_MS = 2000
+"""A shorter time without a token is never held against a server, unless an SLO says so."""
+TIMES_USUAL = 10
+"""A wait this many times the usual one is no longer ordinary slowness."""
+_BRIEF_PAUSE_MS = 500
+_TOKENS_IN_AUDIO_SECOND = 25
 _STATUSES = ("ok", "failed", "cut_off", "dropped")
 
 
@@ -62,6 +68,7 @@ class Columns:
         self.tester_error: Mask = self.failed & self._has_error(tuple(TESTER_ERRORS))
         self.abandoned: Mask = self.cut_off & self._has_error(("abandoned",))
         self.timed_out: Mask = self.failed & self._has_error(("timeout", "stalled"))
+        self.unfinished: Mask = self.cut_off | self.timed_out
         self.answered: Mask = self.ok | (self.failed & ~self.timed_out & ~self.tester_error)
         """It was the server that ended the request, and not the tester."""
 
@@ -75,7 +82,9 @@ class Columns:
         """The index in `gaps` at which each record's begin."""
         self._passed = np.concatenate(([0.0], np.cumsum(self.gaps))) / 1000
         self._offsets = self.first - self._passed[self.first_gaps]
-        self.last: Floats = self._offsets + self._passed[self.first_gaps + self.gap_counts]
+        self.last: Floats = self.first + (
+            self._passed[self.first_gaps + self.gap_counts] - self._passed[self.first_gaps]
+        )
 
     def values(self, field: str) -> tuple[Any, ...]:
         return self._fields[field]
@@ -121,6 +130,38 @@ class Columns:
         recorded = self.column("silent_ms")
         heard = np.where(self.streamed, self.last, self.start + self.lag / 1000)
         return np.where(recorded >= 0, recorded, np.fmax(self.end - heard, 0) * 1000)
+
+    @cached_property
+    def waited(self) -> Floats:
+        """Like `e2e`, which a request lacks if it was cut off while it waited for a connection."""
+        waited: Floats = np.fmax(np.fmax(self.e2e, self.column("silent_ms")), 0)
+        return waited
+
+    @cached_property
+    def textless(self) -> Floats:
+        """Like `silent`, but events without text do not end it, nor does text far beyond the limit."""
+        events = self.gap_counts + 1
+        beyond = np.where(events > 2 * self.requested + 8, 1 - self.requested / events, 0)
+        last = self.last - beyond * (self.last - self.first)
+        since_text = np.where(self.streamed, (self.end - last) * 1000, self.waited - self.lag)
+        textless: Floats = np.fmax(since_text, self.silent)
+        return textless
+
+    @cached_property
+    def giving(self) -> Mask:
+        """It was cut off while its text came at its own pace. For longer pauses, see `hung.classify`."""
+        giving: Mask = self.cut_off & self.streamed
+        if giving.any():
+            gap = 1000 * (self.last - self.first) / np.maximum(self.gap_counts, 1)
+            giving &= self.textless < np.clip(TIMES_USUAL * gap, _BRIEF_PAUSE_MS, SILENCE_MS)
+        return giving
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """Two columns: the input tokens that were not cached, and the output tokens that came or may come."""
+        read = np.fmax(self.input - np.fmax(self.cached, 0), self.audio_s * _TOKENS_IN_AUDIO_SECOND)
+        sizes: Floats = np.fmax(np.column_stack((read, np.where(self.ok, self.output, self.requested))), 1)
+        return sizes
 
     @cached_property
     def own_gaps(self) -> Mask:

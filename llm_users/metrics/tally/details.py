@@ -1,4 +1,4 @@
-"""What is kept by name, in bounded memory: errors, finish reasons, and the slowest requests."""
+"""What is kept by name, in bounded memory: errors, finish reasons, models and slow requests."""
 
 import heapq
 import re
@@ -7,7 +7,7 @@ from itertools import compress
 
 import numpy as np
 
-from llm_users.datatypes.record import Record
+from llm_users.datatypes.record import CROSSTALK, DOUBTS, Record
 from llm_users.metrics.summary import ErrorGroup, ErrorMessage, SlowRequest
 from llm_users.metrics.tally.batch import Batch
 from llm_users.text.safe import one_line
@@ -67,24 +67,27 @@ class _Messages:
 
 class Details:
     def __init__(self) -> None:
-        self._error_names, self._reason_names = Names(), Names()
+        self._error_names, self._reason_names, self._model_names = Names(), Names(), Names()
         self._errors = Counter[str]()
         self._messages: dict[str, _Messages] = {}
         self.finish_reasons = Counter[str]()
-        self.finished_well = set[str]()
-        """The finish reasons that a success had."""
+        self.models, self.doubts = Counter[str](), Counter[str]()
+        self.leaks = Counter[int | None]()
+        """By stage, with those of the warm-up."""
         self.no_tpot = Counter[str]()
         self._slowest: list[SlowRequest] = []
 
     def add(self, batch: Batch) -> list[tuple[int, str]]:
         """Gives the place and the name of each failure."""
-        ends = zip(*map(batch.values, ("finish_reason", "no_tpot", "status")), strict=True)
+        ends = zip(*map(batch.values, ("finish_reason", "no_tpot", "status", "model", "doubts")), strict=True)
         seen = Counter(compress(ends, batch.measured.tolist()))
-        for (reason, no_tpot, status), count in seen.items():
+        for (reason, no_tpot, status, model, doubts), count in seen.items():
             if reason:
-                self.finish_reasons[reason := self._reason_names.kept(reason)] += count
-                if status == "ok":
-                    self.finished_well.add(reason)
+                self.finish_reasons[self._reason_names.kept(reason)] += count
+            if model:
+                self.models[self._model_names.kept(model)] += count
+            if status == "ok":
+                self.doubts.update({doubt: count for doubt in doubts if doubt in DOUBTS})
             if no_tpot and status == "ok":
                 self.no_tpot[self._reason_names.kept(no_tpot)] += count
         self._add_slowest(batch)
@@ -94,6 +97,8 @@ class Details:
 
     def _add_error(self, record: Record) -> str:
         name = self._error_names.kept(record.error or record.status)
+        if record.error == CROSSTALK:
+            self.leaks[record.stage] += 1
         if not record.warmup:
             self._errors[name] += 1
             messages = self._messages.setdefault(name, _Messages())

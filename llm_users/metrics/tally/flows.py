@@ -13,10 +13,10 @@ from llm_users.metrics.stats.arrays import ratio
 from llm_users.metrics.stats.histogram import Histograms, samples_of
 from llm_users.metrics.stats.tails import tail_of
 from llm_users.metrics.summary import FlowGroup
+from llm_users.metrics.tally.columns import SILENCE_MS, TIMES_USUAL
 from llm_users.metrics.tally.details import Names, commonest
 from llm_users.metrics.tally.evidence import ranking_of
 from llm_users.metrics.tally.group_figures import slo_figures
-from llm_users.metrics.tally.hung import SILENCE_MS, TIMES_P99
 from llm_users.metrics.tally.intervals import latency_intervals
 from llm_users.metrics.tally.timeline import Series
 
@@ -26,10 +26,10 @@ _FIGURE = "flow_ms"
 class _Counts:
     def __init__(self) -> None:
         self.times = Histograms([_FIGURE])
-        self.good = self.abandoned = 0
+        self.good = 0
         self.errors = Counter[str]()
-        self.cut_off: list[float] = []
-        """How long each had lasted when it was cut off."""
+        self.cut_off: list[tuple[float, float]] = []
+        """How long each had lasted when it was cut off, and how long it had made no progress."""
 
 
 class Flows:
@@ -58,24 +58,24 @@ class Flows:
                 self._over_time[name].add(starts, times)
             counts.times.add(samples_of(times))
             counts.good += int((times <= self._limit).sum())
-            cut_off = [flow for flow in mine if flow.status == "cut_off"]
-            counts.cut_off += [flow.flow_ms for flow in cut_off if flow.error != "abandoned"]
-            counts.abandoned += sum(flow.error == "abandoned" for flow in cut_off)
+            counts.cut_off += [
+                (flow.flow_ms, flow.flow_ms if flow.silent_ms is None else flow.silent_ms)
+                for flow in mine
+                if flow.status == "cut_off"
+            ]
             counts.errors.update(
                 self._error_names.kept(f.error or f.status) for f in mine if f.status == "failed"
             )
 
-    def figures(self, stage: int | None, begin: float, end: float, interrupted: bool) -> dict[str, FlowGroup]:
+    def figures(self, stage: int | None, begin: float, end: float, excused_ms: float) -> dict[str, FlowGroup]:
+        """A flow has not hung unless it made no progress for longer than `excused_ms`."""
         found = self._counts.get(stage, {})
-        return {name: self._figures(name, found[name], begin, end, interrupted) for name in sorted(found)}
+        return {name: self._figures(name, found[name], begin, end, excused_ms) for name in sorted(found)}
 
-    def _evidence(self, name: str, counts: _Counts, interrupted: bool) -> SloEvidence:
-        stats, cut_off = counts.times.stats(_FIGURE), np.array(counts.cut_off)
+    def _evidence(self, name: str, counts: _Counts, excused_ms: float) -> SloEvidence:
+        stats, (lasted, silent) = counts.times.stats(_FIGURE), np.array(counts.cut_off).reshape(-1, 2).T
         ok, failed = stats.count if stats else 0, counts.errors.total()
-        hung = cut_off >= (max(SILENCE_MS, TIMES_P99 * stats.p99) if stats and not interrupted else np.inf)
-
-        def slower_than(limit: float) -> int:
-            return int((hung | (cut_off > limit)).sum())
+        hung = silent >= (max(SILENCE_MS, excused_ms, TIMES_USUAL * stats.p99) if stats else np.inf)
 
         return SloEvidence(
             subject=Subject("flow", name),
@@ -83,24 +83,22 @@ class Flows:
             ok=ok,
             failed=failed,
             hung=int(hung.sum()),
-            unfinished=len(cut_off) + counts.abandoned,
+            unfinished=len(lasted),
+            giving=int((silent < np.minimum(lasted, SILENCE_MS)).sum()),
             limits=self._limits,
-            judged=ok + failed + slower_than(self._limit),
+            judged=ok + failed + int((hung | (lasted > self._limit)).sum()),
             good=counts.good,
             percentiles=[
-                PercentileEvidence(bound, ranking_of(counts.times, _FIGURE, bound, slower_than(bound.limit)))
+                PercentileEvidence(
+                    bound, ranking_of(counts.times, _FIGURE, bound, int((lasted > bound.limit).sum()))
+                )
                 for bound in self._percentiles
             ],
         )
 
-    def _figures(self, name: str, counts: _Counts, begin: float, end: float, interrupted: bool) -> FlowGroup:
-        seen, stats, series = (
-            self._evidence(name, counts, interrupted),
-            counts.times.stats(_FIGURE),
-            self._over_time[name],
-        )
-        judged, rows = judge_group(seen.subject, [seen]), series.slices.between(begin, end)
-        found = latency_intervals(stats, *series.counts.of(0, rows), series.sums[rows]) if stats else {}
+    def _figures(self, name: str, counts: _Counts, begin: float, end: float, excused_ms: float) -> FlowGroup:
+        seen, metrics = self._evidence(name, counts, excused_ms), {_FIGURE: counts.times.stats(_FIGURE)}
+        judged = judge_group(seen.subject, [seen])
         return FlowGroup(
             sent=seen.ok + seen.failed + len(counts.cut_off),
             ok=seen.ok,
@@ -109,8 +107,8 @@ class Flows:
             hung=seen.hung,
             error_rate=ratio(seen.failures, seen.ok + seen.failures),
             flows_per_s=ratio(seen.ok, end - begin),
-            metrics={_FIGURE: stats},
-            intervals={f"{_FIGURE}.{key}": entry for key, entry in found.items()},
+            metrics=metrics,
+            intervals=latency_intervals(metrics, [_FIGURE], self._over_time[name], begin, end),
             tails={_FIGURE: tail_of(counts.times, _FIGURE)},
             errors=commonest(counts.errors),
             slo=slo_figures(judged, self._slo, self._limits, ratio(seen.good, seen.judged)),

@@ -8,7 +8,7 @@ import numpy as np
 from llm_users.metrics.stats.arrays import Ints, Mask
 from llm_users.metrics.stats.histogram import Histograms
 from llm_users.metrics.tally.batch import SERIES, Batch
-from llm_users.metrics.tally.hung import CutOffs
+from llm_users.metrics.tally.hung import Suspects
 from llm_users.metrics.tally.totals import WIDTH, Totals, counts_of, unpack
 
 
@@ -52,9 +52,9 @@ class Breakdown:
         self._whole = whole
         self.groups: dict[int, GroupTally] = {}
 
-    def add(self, batch: Batch, keys: Ints) -> None:
+    def add(self, batch: Batch, keys: Ints, which: Mask) -> None:
         """Call this before the batch is added to the whole."""
-        present = set(keys.tolist())
+        present = set(keys[which].tolist())
         if len(present | self.groups.keys()) == 1:
             self.groups[present.pop()] = self._whole
             return
@@ -62,19 +62,20 @@ class Breakdown:
             if group is self._whole:
                 self.groups[key] = GroupTally([group])
         for key in present:
-            self.groups.setdefault(key, GroupTally()).add(batch, keys == key)
+            self.groups.setdefault(key, GroupTally()).add(batch, which & (keys == key))
 
 
 class Requests:
-    """A group together with its requests that were cut off, once it is known which of those hung."""
+    """A group together with those of its requests that may have hung, once it is known which did."""
 
-    def __init__(self, group: GroupTally, cut_offs: CutOffs) -> None:
+    def __init__(self, group: GroupTally, suspects: Suspects) -> None:
         self.parts = dict(sorted(group.parts.items()))
-        self.cut_offs = cut_offs[~cut_offs["warmup"]]
-        self.hung = self.cut_offs[self.cut_offs["hung"]]
-        self.hung_warmups = int((cut_offs["warmup"] & cut_offs["hung"]).sum())
+        self.suspects = suspects[~suspects["warmup"]]
+        self.hung = self.suspects[self.suspects["hung"]]
+        self.hung_warmups = suspects[suspects["warmup"] & suspects["hung"]]
         self.totals = group.totals
         self.totals.judged += int(self.hung["judgeable"].sum())
+        self.giving = int(self.totals.giving + self.suspects["giving"].sum())
         self.counts = counts_of(self.totals, len(self.hung))
 
     @cached_property

@@ -12,11 +12,13 @@ import numpy as np
 
 from llm_users.metrics.judge.served import GROWING
 from llm_users.metrics.stats.arrays import Floats, Ints, Mask, add_rows, tidy
+from llm_users.metrics.stats.significance import student_t
 from llm_users.metrics.summary import Queue
 from llm_users.metrics.tally.batch import Batch
 from llm_users.metrics.tally.timeline import Slices
 
-_SIGMAS = 3
+_CONFIDENCE = 0.9973
+"""That of three standard deviations."""
 _SETTLING = 1 / 3
 """The first part of a stage, in which an idle server fills up, is left out."""
 _POINTS = 10
@@ -27,6 +29,11 @@ class _Fit(NamedTuple):
     slope: float
     stderr: float
     rows: Ints
+
+    @property
+    def is_clear(self) -> bool:
+        freedom = min(_POINTS, len(self.rows)) - 2
+        return bool(self.slope > max(GROWING, student_t(_CONFIDENCE, freedom) * self.stderr))
 
 
 def _fit(table: Floats) -> _Fit | None:
@@ -66,7 +73,7 @@ class Growth:
         fits = [fit for table in self._tables if (fit := _fit(table))]
         if not fits:
             return Queue(None, None, None, None)
-        clear = [fit for fit in fits if fit.slope > max(GROWING, _SIGMAS * fit.stderr)]
+        clear = [fit for fit in fits if fit.is_clear]
         fit = min(clear or fits, key=lambda fit: fit.stderr)
         reached = np.cumsum(self._arrivals[fit.rows[0] : fit.rows[-1]])
         arrived = np.polyfit(np.arange(len(reached)) * self._slices.width, reached, 1)[0]

@@ -6,6 +6,7 @@ neighbouring blocks are still alike, and Student's t allows for there being so f
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from llm_users.datatypes.figures import LATENCIES
 from llm_users.metrics.stats.arrays import Floats, tidy
 from llm_users.metrics.stats.quantiles import PERCENTILES, quantiles
 from llm_users.metrics.stats.significance import CONFIDENCE, student_t, wilson
-from llm_users.metrics.summary import Group, Interval, Stats
-from llm_users.metrics.tally.hung import CutOffs
-from llm_users.metrics.tally.timeline import Timeline, bucket_values
+from llm_users.metrics.summary import Group, Interval, Metrics, Stats
+from llm_users.metrics.tally.hung import Suspects
+from llm_users.metrics.tally.timeline import Series, Timeline, bucket_values
 from llm_users.metrics.tally.totals import Fates
 
 BLOCKS = 10
@@ -70,7 +71,7 @@ def _around(value: float, stderr: float, blocks: int) -> Interval:
     return _entry(value / factor, value * factor, stderr, blocks)
 
 
-def latency_intervals(
+def _latency_intervals(
     stats: Stats, counts: NDArray[Any], buckets: Floats, sums: Floats
 ) -> dict[str, Interval]:
     if not counts.any() or not stats.mean or stats.count < _FEWEST_REQUESTS:
@@ -97,7 +98,7 @@ def latency_intervals(
 
 
 def intervals(
-    group: Group, timeline: Timeline, hung: CutOffs, begin: float, end: float
+    group: Group, timeline: Timeline, hung: Suspects, begin: float, end: float
 ) -> dict[str, Interval]:
     """Intervals for the figures of the requests that started from `begin` to `end`."""
     slices, found = timeline.slices, {}
@@ -127,8 +128,16 @@ def intervals(
         if (value := group.throughput.of(name)) and len(amounts) >= _FEWEST_BLOCKS:
             blocks = _blocks(np.column_stack((amounts, seconds)), seconds)
             found[name] = _around(value, _stderr_of_ratio(*blocks.T), len(blocks))
-    for index, name in enumerate(LATENCIES):
-        if stats := group.metrics[name]:
-            entries = latency_intervals(stats, *timeline.counts.of(index, rows), timeline.sums[rows, index])
+    return found | latency_intervals(group.metrics, LATENCIES, timeline, begin, end)
+
+
+def latency_intervals(
+    metrics: Metrics, names: Sequence[str], series: Series | Timeline, begin: float, end: float
+) -> dict[str, Interval]:
+    """`names` are the latencies that the series holds."""
+    rows, found = series.slices.between(begin, end), dict[str, Interval]()
+    for index, name in enumerate(names):
+        if stats := metrics[name]:
+            entries = _latency_intervals(stats, *series.counts.of(index, rows), series.sums[rows, index])
             found |= {f"{name}.{key}": entry for key, entry in entries.items()}
     return found

@@ -5,14 +5,14 @@ Two things are kept, each in bounded memory: the times at which anything arrived
 """
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
 from llm_users.metrics.stats.arrays import Floats, ratio, tidy
 from llm_users.metrics.summary import Silence
 from llm_users.metrics.tally.batch import Batch
-from llm_users.metrics.tally.hung import SILENCE_MS, TIMES_P99, Waits
+from llm_users.metrics.tally.columns import SILENCE_MS, TIMES_USUAL
+from llm_users.metrics.tally.hung import Wait, Waits
 
 Span = tuple[float, float]
 
@@ -29,13 +29,14 @@ class SilenceTracker:
     def __init__(self) -> None:
         self._heard_from, self._heard_to = np.empty(0), np.empty(0)
         """Stretches in which the server was never quiet for long."""
-        self._waits = np.empty((0, 3))
-        """The start and the end of each long wait, and 1 if its reply had begun."""
+        self._waits = np.empty((0, 5))
+        """The start and the end of each long wait, 1 if its reply had begun, and its request's two sizes."""
 
     def add(self, batch: Batch) -> None:
         """A pause of ours counts as hearing from the server, as it may have sent something."""
         long = (batch.gaps >= SILENCE_MS) & batch.own_gaps
         resumed = batch.gap_ends[long]
+        interrupted = batch.gap_owners[long] if long.any() else np.zeros(0, np.intp)
         paused = resumed - batch.gaps[long] / 1000
         heard = batch.streamed | batch.answered
         first = batch.first - np.where(batch.streamed, batch.late_first, batch.late_last) / 1000
@@ -46,9 +47,16 @@ class SilenceTracker:
         sent, never_ended = batch.start + batch.lag / 1000, batch.sent & ~batch.answered
         begins = np.concatenate((sent[heard], paused, quiet_from[never_ended]))
         ends = np.concatenate((first[heard], resumed, batch.end[never_ended]))
-        if (long := ends - begins >= _LONG).any():
+        # Requests that are given up before any reply may together cover a long silence, one after another.
+        in_vain = np.concatenate(
+            (np.zeros(len(ends) - never_ended.sum(), bool), ~batch.streamed[never_ended])
+        )
+        if (long := (ends - begins >= _LONG) | in_vain).any():
             begun = np.concatenate((np.zeros(heard.sum()), np.ones(len(paused)), batch.streamed[never_ended]))
-            self._keep(np.column_stack((begins, ends, begun))[long].astype(np.float64))
+            sizes = batch.sizes[
+                np.concatenate((np.flatnonzero(heard), interrupted, np.flatnonzero(never_ended)))
+            ]
+            self._keep(np.column_stack((begins, ends, begun, sizes))[long].astype(np.float64))
 
     def _hear(self, begins: Floats, ends: Floats) -> None:
         if not len(begins):
@@ -72,7 +80,7 @@ class SilenceTracker:
             self._waits = waits[np.argsort(waits[:, 0] - waits[:, 1])[: _MOST_KEPT // 2]]
 
     def _quiet(self) -> tuple[Floats, Floats]:
-        """The long stretches in which some request waited, and nothing was heard."""
+        """The stretches in which some request waited, and nothing was heard."""
         edges = (self._heard_from, self._heard_to, self._waits[:, 0], self._waits[:, 1])
         # A sweep over the edges: each wait adds 1, and hearing from the server outweighs them all.
         outweighs_all = len(self._waits) + 1
@@ -81,33 +89,37 @@ class SilenceTracker:
         order = np.argsort(times, kind="stable")
         changes = np.diff((np.cumsum(steps[order]) > 0).astype(np.intp), prepend=0)
         begins, ends = times[order][changes > 0], times[order][changes < 0]
-        return begins[ends - begins >= _LONG], ends[ends - begins >= _LONG]
+        return begins[ends > begins], ends[ends > begins]
 
     def spans(self, waits: Waits, stage_at: Callable[[float], int]) -> list[Span]:
-        """The quiet stretches that are as long as the silence of a hung request."""
+        """The quiet stretches that are as long as the silence of a hung request.
+
+        Those with nothing heard between them count together, though no request was open in between.
+        """
+        spans: list[Span] = []
         begins, ends = self._quiet()
-
-        def open_among(rows: Floats) -> list[int]:
-            counts = np.searchsorted(np.sort(rows[:, 0]), ends) - np.searchsorted(
-                np.sort(rows[:, 1]), begins + 1e-3
+        heard_before = np.searchsorted(self._heard_from, begins, "right")
+        totals = np.bincount(heard_before, ends - begins)
+        for index in np.flatnonzero(totals >= _LONG).tolist():
+            its = list(
+                zip(begins[heard_before == index].tolist(), ends[heard_before == index].tolist(), strict=True)
             )
-            return list(counts.tolist())
-
-        @cache
-        def shortest(stage: int, streamed: bool, left_out: int) -> float:
-            cells = waits.during(stage)
-            prefill = _TIMES_PREFILL * waits.usual(cells, False, 0.5)
-            return max(TIMES_P99 * waits.usual(cells, streamed, left_out=left_out), prefill) / 1000
-
-        spans = []
-        counts = open_among(self._waits), open_among(self._waits[self._waits[:, 2] > 0])
-        for begin, end, waiting, streaming in zip(begins.tolist(), ends.tolist(), *counts, strict=True):
+            begin, end = its[0][0], its[-1][1]
+            waiting = self._waits[(self._waits[:, 0] < end) & (self._waits[:, 1] >= begin + 1e-3)]
             # Leave this silence's own waits out of the baseline p99. At the start of a run they stay in, as
             # the first requests fill the server's caches, unless they took much of the run.
-            together = waiting > 1 and len(self._heard_from) > 0
+            together = len(waiting) > 1 and len(self._heard_from) > 0
             together = together and (begin > self._heard_from[0] or end > _COLD_SHARE * self._heard_to[-1])
-            if end - begin >= shortest(stage_at(begin), streaming > 0, waiting if together else 0):
-                spans.append((begin, end))
+            cells, unbegun = waits.during(stage_at(begin)), waiting[waiting[:, 2] == 0]
+            kinds: list[Wait] = ["gap" if len(unbegun) < len(waiting) else "first", "whole"]
+            sizes = np.vstack(([1, 1], unbegun[:, 3:]))
+            usual = waits.usual(cells, kinds, sizes, left_out=len(waiting) * together)
+            prefill = waits.usual(cells, ["first", "whole"], sizes, 0.5)
+            for_any, *by_size = np.maximum(TIMES_USUAL * usual, _TIMES_PREFILL * prefill) / 1000
+            # A large request explains no more than its own wait.
+            explained = np.minimum(by_size, unbegun[:, 1] - unbegun[:, 0] + _LONG).max(initial=for_any)
+            if totals[index] >= explained:
+                spans += its
         return spans
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from llm_users.metrics.stats.arrays import Mask
 from llm_users.metrics.tally.batch import Batch
-from llm_users.metrics.tally.group import GroupTally, Part
+from llm_users.metrics.tally.group import Breakdown, GroupTally, Part
 from llm_users.metrics.tally.growth import Growth
 from llm_users.metrics.tally.totals import WORK_WIDTH, Work, counts_of
 
@@ -21,10 +21,16 @@ class StageTally:
         self.offsets = offsets
         self.growth = Growth()
         self._groups = [GroupTally() for _ in offsets]
+        self._whole = self._groups[0] if len(offsets) == 1 else GroupTally()
+        self.scenarios = Breakdown(self._whole)
+        """Of all of the stage."""
         self._work = np.zeros((len(offsets), WORK_WIDTH))
 
     def add_requests(self, batch: Batch, which: Mask, begin: float) -> None:
         self.growth.add(batch, which, begin)
+        self.scenarios.add(batch, batch.scenario, which)
+        if len(self.offsets) > 1:
+            self._whole.add(batch, which)
         stretches = np.searchsorted(self.offsets[1:], batch.start - begin, "right")
         for index in set(stretches[which].tolist()):
             self._groups[index].add(batch, which & (stretches == index))
@@ -51,7 +57,7 @@ class StageTally:
 
         That takes the ramp and one slow request: until then the server still holds the load before.
         """
-        histograms = Part(part for group in self._groups for part in group.parts.values()).histograms
+        histograms = Part(self._whole.parts.values()).histograms
         (e2e,) = histograms.quantiles("e2e_ms", [0.9]) or [0]
         wanted, sent = ramp + e2e / 1000, self.sent_before(len(self.offsets))
         # A stage of a few long requests keeps at least a third of them.

@@ -36,25 +36,33 @@ from llm_users.metrics.summary import (
     Settling,
     Stage,
     Summary,
+    Tails,
     TargetFacts,
+    ToolCalls,
     Turn,
     Window,
     Worker,
 )
 from llm_users.metrics.tally import charts, evidence
+from llm_users.metrics.tally.applied import load_evidence
 from llm_users.metrics.tally.batch import ON_TIME
 from llm_users.metrics.tally.collector import Collector
+from llm_users.metrics.tally.columns import SILENCE_MS
 from llm_users.metrics.tally.details import commonest
-from llm_users.metrics.tally.group import Requests
+from llm_users.metrics.tally.group import Breakdown, Requests
 from llm_users.metrics.tally.group_figures import group_figures, token_figures
-from llm_users.metrics.tally.hung import CutOffs
-from llm_users.metrics.tally.intervals import intervals
+from llm_users.metrics.tally.hung import Suspects
+from llm_users.metrics.tally.intervals import intervals, latency_intervals
 from llm_users.metrics.tally.load_label import label_of_run, label_of_stage
 from llm_users.metrics.tally.recent import Recent
 from llm_users.metrics.tally.sample import SAMPLED
 from llm_users.metrics.tally.silence import Span, silence_figures
 from llm_users.metrics.tally.totals import Work, counts_of
 from llm_users.metrics.tally.warnings import warnings, why_no_gaps
+
+
+def _tails(group: Group, requests: Requests) -> Tails:
+    return {name: tail_of(requests.histograms, name) for name in LATENCIES if group.metrics[name]}
 
 
 class Tally(Collector):
@@ -83,23 +91,27 @@ class Tally(Collector):
 
     def generator(self) -> Generator:
         """How far the figures so far can be trusted."""
-        return judge_tester(self._tester(Requests(self._whole, self._cut_offs[0]), self._measured()))
+        return judge_tester(
+            self._tester(Requests(self._whole, self._suspects[0][:0]), None, self._measured())
+        )
 
     def stage(self, index: int) -> Stage:
         """A stage's figures so far, without intervals and tails."""
-        return self._stage_figures(index, self.elapsed, self._classified_cut_offs(), self._silent_spans())[0]
+        return self._stage_figures(index, self.elapsed, self._classified_suspects(), self._silent_spans())[0]
 
     def is_hung(self, record: Record) -> bool:
         """Ask once all records have been added."""
-        return record.status == "cut_off" and (record.start - self.run.start, record.e2e_ms) in self._hung
+        waited = max(record.e2e_ms or 0, record.silent_ms or 0)
+        return record.status == "cut_off" and (record.start - self.run.start, waited) in self._hung
 
     @cached_property
     def _hung(self) -> set[tuple[float, float]]:
-        rows = self._classified_cut_offs()
-        return set(rows[rows["hung"]][["start", "e2e"]].tolist())
+        rows = self._classified_suspects()
+        return set(rows[rows["hung"]][["start", "waited"]].tolist())
 
-    def _tester(self, requests: Requests, span: Span) -> TesterEvidence:
-        return evidence.tester_evidence(requests, self.run, *span, self._measured()[1])
+    def _tester(self, requests: Requests, stage: int | None, span: Span) -> TesterEvidence:
+        load = load_evidence(requests, self.run, stage, span, self._measured()[1])
+        return evidence.tester_evidence(requests, self.run, load)
 
     def _evidence(
         self, subject: Subject, requests: Requests, case: OnTime | None = None
@@ -135,6 +147,7 @@ class Tally(Collector):
         self,
         subject: Subject,
         requests: Requests,
+        scenarios: dict[str, Requests],
         work: Work[float],
         span: Span,
         silent: list[Span],
@@ -143,18 +156,38 @@ class Tally(Collector):
         """Its checks are those of the SLO's terms alone."""
         (begin, end), silence = span, silence_figures(silent, *span)
         flows_from = begin if stage is None else self._span_of(stage)[0]
-        flows = self._flows.figures(stage, flows_from, end, self.run.status == "interrupted")
+        # A flow may wait for a large request, which is judged by its size.
+        excused_ms = requests.suspects["textless"][~requests.suspects["hung"]].max(initial=0) + SILENCE_MS / 2
+        flows = self._flows.figures(
+            stage, flows_from, end, math.inf if self.run.status == "interrupted" else excused_ms
+        )
+        tester = self._tester(requests, stage, span)
+        cases = [None, *ON_TIME] if tester.touched else [None]
+        shared = {name: its for name, its in scenarios.items() if name not in self._slos.index}
+        leaks = self._details.leaks
         judged, generator = conditions.judge_window(
             WindowEvidence(
                 subject=subject,
                 slo=self.config.slo,
-                parts=self._evidence(subject, requests),
-                parts_on_time={case: self._evidence(subject, requests, case) for case in ON_TIME},
+                parts={case: self._evidence(subject, requests, case) for case in cases},
+                scenarios={
+                    case: [
+                        part
+                        for name, its in (shared.items() if len(shared) > 1 else ())
+                        for part in self._evidence(Subject("scenario", name), its, case)
+                    ]
+                    for case in cases
+                },
+                undrawn=[
+                    each.name
+                    for each in self.config.workload.scenarios
+                    if each.slo and not (each.name in scenarios and scenarios[each.name].counts.sent)
+                ],
+                new_prompts_cut=self._new_prompts_cut > 0,
+                leaks=leaks.total() if stage is None else leaks[stage],
                 flows=list(flows.values()),
                 silence=silence,
-                hung_warmups=requests.hung_warmups,
-                stalled_streams=int(requests.cut_offs["stalled"].sum()),
-                tester=self._tester(requests, span),
+                tester=tester,
             )
         )
         group = self._group(
@@ -163,6 +196,7 @@ class Tally(Collector):
         return Window(
             **asdict(group),
             abandoned=int(requests.totals.abandoned),
+            abandoned_waiting=int(requests.totals.abandoned_waiting),
             cost=cost_of(self.config.cost_per_hour, group.throughput),
             silence=silence,
             flows=flows,
@@ -176,7 +210,7 @@ class Tally(Collector):
         return self._growth.figures() if self.config.load.rate and not self.run.stages else None
 
     def _stage_figures(
-        self, index: int, until: float, cut_offs: CutOffs, silent: list[Span]
+        self, index: int, until: float, suspects: Suspects, silent: list[Span]
     ) -> tuple[Stage, Requests]:
         tally, phase, load = self._stage(index), self.run.stages[index], self.config.load
         began, end = self._span_of(index)
@@ -187,10 +221,14 @@ class Tally(Collector):
         begin = began + tally.offsets[first]
         end = max(min(end, until), begin)
         group, work = tally.since(first)
-        settled_in = (cut_offs["start"] - began >= tally.offsets[first]) | (not first)
-        requests = Requests(group, cut_offs[(cut_offs["stage"] == index) & settled_in])
-        label = label_of_stage(self.run, phase, began if index else -math.inf, begin, end)
-        window = self._window(Subject("stage", label.load), requests, work, (begin, end), silent, index)
+        its = suspects[(suspects["stage"] == index) | suspects["warmup"]]
+        settled_in = (its["start"] - began >= tally.offsets[first]) | its["warmup"] | (not first)
+        requests, scenarios = Requests(group, its[settled_in]), self._split(tally.scenarios, "scenario", its)
+        label = label_of_stage(self.run, index, phase, began if index else -math.inf, begin, end)
+        window = self._window(
+            Subject("stage", label.load), requests, scenarios, work, (begin, end), silent, index
+        )
+        window.users_held = label.users_held
         stage = Stage(
             **asdict(window),
             index=index,
@@ -203,29 +241,49 @@ class Tally(Collector):
             duration_s=tidy(end - begin),
             settling=settling,
         )
-        stage.checks = conditions.judge_stage(stage, window.checks)
+        stage.checks = conditions.judge_stage(stage, window.checks, requests.giving)
         return stage, requests
 
-    def _breakdown(
-        self, scope: Scope, names: dict[int, str], cut_offs: CutOffs, seconds: float
-    ) -> dict[str, Group]:
-        """The groups that had requests, in the order of `names`."""
-        found, groups = {}, self._breakdowns[scope].groups
-        for key, name in names.items():
-            if group := groups.get(key):
-                requests, subject = Requests(group, cut_offs[cut_offs[scope] == key]), Subject(scope, name)
-                judged = conditions.judge_group(subject, self._evidence(subject, requests))
-                slo = next(iter(group.parts)) if scope == "scenario" and len(group.parts) == 1 else 0
-                found[name] = self._group(
-                    requests, requests.totals.work, seconds, judged, slo, **{scope: key}
+    def _split(self, breakdown: Breakdown, scope: Scope, suspects: Suspects) -> dict[str, Requests]:
+        """The scenarios, turns or URLs that had requests, by name and in the order of the reports."""
+        if scope == "scenario":
+            keys = self._scenario_names.numbers
+        elif scope == "url":
+            keys = {name: key for name, key in sorted(self._url_names.numbers.items()) if name}
+        else:
+            keys = {str(turn): turn for turn in sorted(breakdown.groups) if max(breakdown.groups) > 1}
+        groups = breakdown.groups
+        return {
+            name: Requests(groups[key], suspects[suspects[scope] == key])
+            for name, key in keys.items()
+            if key in groups
+        }
+
+    def _groups(self, scope: Scope, split: dict[str, Requests], span: Span) -> dict[str, Group]:
+        found = {}
+        for name, requests in split.items():
+            subject, slo = Subject(scope, name), 0
+            if scope == "scenario":
+                key, slo = self._scenario_names.numbers[name], self._slos.index.get(name, 0)
+            else:
+                key = int(name) if scope == "turn" else self._url_names.numbers[name]
+            judged = conditions.judge_group(subject, self._evidence(subject, requests))
+            group = self._group(
+                requests, requests.totals.work, span[1] - span[0], judged, slo, **{scope: key}
+            )
+            if scope == "scenario" and len(split) > 1:
+                group.intervals = latency_intervals(
+                    group.metrics, LATENCIES, self._scenario_series[key], *span
                 )
+                group.tails = _tails(group, requests)
+            found[name] = group
         return found
 
-    def _add_uncertainty(self, window: Window, requests: Requests, hung: CutOffs, *span: float) -> None:
+    def _add_uncertainty(self, window: Window, requests: Requests, hung: Suspects, *span: float) -> None:
         """What `compare` needs, and a running step of a search does not."""
         histograms = requests.histograms
         window.intervals = intervals(window, self._timeline, hung, *span)
-        window.tails = {name: tail_of(histograms, name) for name in LATENCIES if window.metrics[name]}
+        window.tails = _tails(window, requests)
         if window.generator.met_on_time is not None:
             window.generator.on_time = {
                 case: OnTimeFigures(
@@ -247,31 +305,31 @@ class Tally(Collector):
 
     def summary(self) -> Summary:
         run, config, target = self.run, self.config, self.config.target
-        cut_offs, silent, (begin, end) = self._classified_cut_offs(), self._silent_spans(), self._measured()
-        requests = Requests(self._whole, cut_offs)
+        suspects, silent, (begin, end) = self._classified_suspects(), self._silent_spans(), self._measured()
+        requests = Requests(self._whole, suspects)
         totals, seconds = requests.totals, end - begin
-        window = self._window(RUN, requests, totals.work, (begin, end), silent, None)
+        scopes: tuple[Scope, ...] = ("scenario", "turn", "url")
+        splits = {scope: self._split(self._breakdowns[scope], scope, suspects) for scope in scopes}
+        groups = {scope: self._groups(scope, split, (begin, end)) for scope, split in splits.items()}
+        window = self._window(RUN, requests, splits["scenario"], totals.work, (begin, end), silent, None)
         self._add_uncertainty(window, requests, requests.hung, begin, end)
         stages = []
         for index in range(len(run.stages)):
-            stage, its = self._stage_figures(index, end, cut_offs, silent)
+            stage, its = self._stage_figures(index, end, suspects, silent)
             self._add_uncertainty(stage, its, requests.hung, stage.start_s, stage.start_s + stage.duration_s)
             stages.append(stage)
-        turn_numbers = sorted(self._breakdowns["turn"].groups)
-        turns = {turn: str(turn) for turn in turn_numbers if turn_numbers[-1] > 1}
-        scenarios = {key: name for name, key in self._scenario_names.numbers.items()}
-        urls = {key: name for name, key in sorted(self._url_names.numbers.items()) if name}
-        label = label_of_run(config, run, stages, begin, end)
+        label = label_of_run(config, run, stages, totals, begin, end)
         window = replace(
             window,
             tokens=token_figures(window.tokens, totals, run),
             generator=self._run_generator(window.generator),
+            users_held=label.users_held,
         )
         summary = Summary(
             **asdict(window),
             format=FORMAT,
             definitions=DEFINITIONS,
-            uncorrected=list(UNCORRECTED) if run.definitions < DEFINITIONS else [],
+            uncorrected=list(UNCORRECTED) if run.definitions < 2 else [],
             version=run.version or __version__,
             label=config.label,
             status=run.status,
@@ -286,6 +344,7 @@ class Tally(Collector):
                 target.description.has_output,
             ),
             load=label.load,
+            load_asked=label.asked,
             users_stopped=label.users_stopped,
             start=run.start,
             warmup_s=tidy(begin),
@@ -293,6 +352,9 @@ class Tally(Collector):
             errors=self.errors,
             other_failures=dict(run.other_failures),
             finish_reasons=commonest(self._details.finish_reasons),
+            models=commonest(self._details.models),
+            tool_calls=ToolCalls(int(totals.calls), int(totals.broken_calls)),
+            hollow_replies=int(totals.no_text + totals.refusals) if run.definitions >= 3 else None,
             retried=int(totals.retried),
             probes=Probes(int(totals.probes), int(totals.long_probes), int(totals.shortened))
             if self._probing or totals.probes
@@ -307,14 +369,14 @@ class Tally(Collector):
             slowest=self._details.slowest,
             sweep=sweep_of(stages) if config.load.stages else None,
             stages=stages,
-            scenarios=self._breakdown("scenario", scenarios, cut_offs, seconds),
-            turns=[
-                Turn(**asdict(group), turn=int(turn))
-                for turn, group in self._breakdown("turn", turns, cut_offs, seconds).items()
-            ],
-            urls=self._breakdown("url", urls, cut_offs, seconds),
+            scenarios=groups["scenario"],
+            turns=[Turn(**asdict(group), turn=int(turn)) for turn, group in groups["turn"].items()],
+            urls=groups["url"],
         )
-        summary.checks = conditions.judge_run(summary, window.checks)
+        summary.checks = [
+            *conditions.judge_run(summary, window.checks, requests.giving),
+            *conditions.missed_in_stages(summary, config.load.sweep),
+        ]
         summary.warnings = list(
             dict.fromkeys([*run.warnings, *warnings(summary, totals, self._details, config)])
         )
@@ -322,7 +384,7 @@ class Tally(Collector):
         return summary
 
     def charts(self) -> charts.ChartData:
-        histograms = Requests(self._whole, self._cut_offs[0]).histograms
+        histograms = Requests(self._whole, self._suspects[0][:0]).histograms
         sample, names = self._sample.columns, list(self._scenario_names.numbers)
         return charts.ChartData(
             timeline=charts.timeline_data(self._timeline, self.run.start, *self._measured()),

@@ -130,14 +130,19 @@ class Timeline:
 
 
 class Series:
-    """One latency by when it began."""
+    """Latencies by when they began, in less room than a `Timeline` takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, latencies: int = 1) -> None:
         self.slices = Slices(64)
-        self.counts, self.sums = self.slices.counts(1), self.slices.table()
+        self.counts, self.sums = self.slices.counts(latencies), self.slices.table(latencies)
 
     def add(self, starts: Floats, values: Floats) -> None:
+        """Of the first latency."""
         self.slices.reach(starts.max(initial=0))
         rows = self.slices.rows(starts)
         self.counts.add(rows, buckets_of(values))
-        np.add.at(self.sums, rows, values)
+        np.add.at(self.sums[:, 0], rows, values)
+
+    def add_requests(self, batch: Batch, which: Mask) -> None:
+        self.slices.reach(batch.start.max())
+        add_latencies(batch, self.counts, self.sums, self.slices.rows(batch.start), which)

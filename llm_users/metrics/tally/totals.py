@@ -51,10 +51,20 @@ class Fates(Struct, Generic[T]):
 class Totals(Fates[T], Generic[T], kw_only=True):
     timed_out: T
     abandoned: T
+    abandoned_waiting: T
     retried: T
     buffered: T
     held_for_ack: T
     no_text: T
+    refusals: T
+    """Those that held text."""
+    giving: T
+    cut_off_within: T
+    """They count among `good` and `judged` here, and apart from those in a summary."""
+    calls: T
+    broken_calls: T
+    cut_calls: T
+    with_broken_call: T
     canaries: T
     canaries_back: T
     good_at_least: T
@@ -66,6 +76,7 @@ class Totals(Fates[T], Generic[T], kw_only=True):
     long_probes: T
     shortened: T
     """Ordinary requests that got a probe's single token."""
+    with_limit: T
     tokens_asked: T
     tokens_answered: T
     prompts_cut: T
@@ -82,8 +93,9 @@ class Totals(Fates[T], Generic[T], kw_only=True):
     late_sends: T
     late_reads: T
     late_gaps: T
-    idled: T
     idle_ms: T
+    brief_idle_ms: T
+    """In waits too short to count in `idle_ms`."""
     open_ms: T
     work: Work[T]
     misses: dict[str, T]

@@ -36,10 +36,11 @@ def outcome(summary: Summary, search: SearchResult | None) -> str:
         "outcome.html",
         verdict=(search or summary).verdict,
         badge=headline.badge(summary, search),
+        misses=headline.misses(summary, search),
         findings=headline.findings(summary),
         warnings=headline.warnings(summary, search),
     )
 
 
 def warnings(texts: list[str]) -> str:
-    return render("outcome.html", verdict=None, findings=[], warnings=list(dict.fromkeys(texts)))
+    return render("outcome.html", verdict=None, misses=[], findings=[], warnings=list(dict.fromkeys(texts)))

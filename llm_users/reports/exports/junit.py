@@ -24,6 +24,13 @@ class _Case(NamedTuple):
     """`failure`, `skipped`, or None for a pass."""
 
 
+class RunEnding(NamedTuple):
+    status: int
+    folder: str
+    summary: Summary | None
+    """None if the run left no results."""
+
+
 def _text(text: str) -> str:
     return re.sub("[\ufffe\uffff]", "\ufffd", one_line(text, _LONGEST))
 
@@ -59,7 +66,7 @@ def comparison_junit(comparison: Comparison) -> str:
             outcome = "failure" if comparison.strict and figure.required else "skipped"
         base, new = (comparisons.amount(figure, value) for value in (figure.base, figure.new))
         detail = figure.note or comparisons.change_interval(figure)
-        message = f"{verdict}: {base} to {new}, {comparisons.change(figure)} ({detail})"
+        message = f"{comparisons.verdict(figure)}: {base} to {new}, {comparisons.change(figure)} ({detail})"
         cases.append(_Case(comparisons.figure_name(figure), message, outcome))
     if status == Exit.UNTRUSTED:
         cases.append(_Case("the tester kept up", comparison.verdict, "failure"))
@@ -69,11 +76,12 @@ def comparison_junit(comparison: Comparison) -> str:
     return _document([_suite("llm-users compare", "llm-users.compare", cases, output)])
 
 
-def _run_cases(summary: Summary) -> list[_Case]:
+def _run_cases(summary: Summary, status: int) -> list[_Case]:
     """The verdict, then the parts of the SLO. A part that missed without failing the run is skipped."""
-    passed = summary.passed_in_full
+    passed = summary.passed_in_full and status == Exit.OK
     missed = "skipped" if passed else "failure"
-    cases = [_Case("the verdict", summary.verdict, None if passed else "failure")]
+    said = summary.verdict if passed == summary.passed_in_full else f"The run ended with status {status}."
+    cases = [_Case("the verdict", said, None if passed else "failure")]
     for bound in summary.slo.percentiles:
         name = f"{bound_name(bound)} within {number(bound.bound)} ms"
         message = f"{tables.percentile_result(bound).text}: {number(bound.value)} ms"
@@ -90,14 +98,18 @@ def _run_cases(summary: Summary) -> list[_Case]:
     return cases
 
 
-def runs_junit(runs: Sequence[tuple[str, Summary]]) -> str:
-    """A test suite for each run, given as its folder and its summary. Its name is the same in every build."""
-    suites = []
-    for repeat, (folder, summary) in enumerate(runs, 1):
-        name = (summary.label or "run") + (f", repeat {repeat}" if len(runs) > 1 else "")
-        output = [folder, facts.heading(summary), summary.verdict, *headline.warnings(summary, None)]
-        output += [text for _, text in headline.findings(summary)]
-        suite = _suite(f"llm-users {name}", f"llm-users.{name}", _run_cases(summary), output)
-        suite.set("time", str(summary.duration_s))
+def runs_junit(runs: Sequence[RunEnding]) -> str:
+    """A test suite for each run. Its name is the same in every build."""
+    suites, label = [], next((run.summary.label for run in runs if run.summary), None)
+    for repeat, (status, folder, summary) in enumerate(runs, 1):
+        name = (label or "run") + (f", repeat {repeat}" if len(runs) > 1 else "")
+        if summary:
+            cases = _run_cases(summary, status)
+            output = [folder, facts.heading(summary), summary.verdict, *headline.misses(summary, None)]
+            output += [*headline.warnings(summary, None), *(text for _, text in headline.findings(summary))]
+        else:
+            cases, output = [_Case("the verdict", f"There are no results (status {status}).", "failure")], []
+        suite = _suite(f"llm-users {name}", f"llm-users.{name}", cases, output)
+        suite.set("time", str(summary.duration_s if summary else 0))
         suites.append(suite)
     return _document(suites)

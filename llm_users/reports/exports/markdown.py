@@ -35,10 +35,10 @@ def _list(named: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"- **{_escaped(name)}:** {_escaped(text)}" for name, text in named)
 
 
-def _markdown(verdict: str, findings: str, warnings: list[str], about: str, found: Iterable[Table]) -> str:
+def _markdown(verdict: str, notes: str, warnings: list[str], about: str, found: Iterable[Table]) -> str:
     blocks = [
         f"**{_escaped(verdict)}**",
-        findings,
+        notes,
         *(f"> **Warning:** {_escaped(warning)}" for warning in warnings),
         about,
         *(_markdown_table(table.narrow()) for table in found),
@@ -47,9 +47,10 @@ def _markdown(verdict: str, findings: str, warnings: list[str], about: str, foun
 
 
 def summary_markdown(summary: Summary, search: SearchResult | None = None) -> str:
+    notes = [*(("Also", miss) for miss in headline.misses(summary, search)), *headline.findings(summary)]
     return _markdown(
         (search or summary).verdict,
-        "\n\n".join(f"**{_escaped(kind)}:** {_escaped(text)}" for kind, text in headline.findings(summary)),
+        "\n\n".join(f"**{_escaped(kind)}:** {_escaped(text)}" for kind, text in notes),
         headline.warnings(summary, search),
         _list({"Run": facts.heading(summary), **facts.facts(summary, search)}.items()),
         tables.in_brief(summary, search),

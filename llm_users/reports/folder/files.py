@@ -24,6 +24,8 @@ SERVER = "server.jsonl"
 SUMMARY = "summary.json"
 SEARCH = "search.json"
 REPORT = "report.html"
+BYPASS = ".bypass"
+"""In a folder that was taken because the one asked for was in use. It holds the Unix time of that."""
 DATA = (SUMMARY, SEARCH, REQUESTS, FLOWS, TEXTS, SERVER, RUN, CONFIG)
 
 _BLOCK = 1 << 16

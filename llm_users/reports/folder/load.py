@@ -1,5 +1,6 @@
 """Reading a results folder back."""
 
+import glob
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,7 +20,17 @@ from llm_users.metrics.server import ServerSample
 from llm_users.metrics.summary import FORMAT, Summary
 from llm_users.metrics.tally import Tally
 from llm_users.reports.folder import read_flows, read_records, upgrade
-from llm_users.reports.folder.files import CONFIG, FLOWS, REQUESTS, RUN, SEARCH, SERVER, SUMMARY, read_lines
+from llm_users.reports.folder.files import (
+    BYPASS,
+    CONFIG,
+    FLOWS,
+    REQUESTS,
+    RUN,
+    SEARCH,
+    SERVER,
+    SUMMARY,
+    read_lines,
+)
 from llm_users.text.safe import one_line
 
 _MOST_STAGES = 10_000
@@ -190,6 +201,19 @@ def run_folders(names: Sequence[str]) -> list[str]:
             f"{twice[-1]} is given twice, which would make the noise look smaller. Give it once."
         )
     return found
+
+
+def later_run(name: str, start: float) -> Path | None:
+    """The folder of the last run since the Unix time `start` that was to go to `name`, but found it used."""
+    folder, later = Path(name).resolve(), []
+    for marker in folder.parent.glob(f"{glob.escape(folder.name)}-[0-9]*/{BYPASS}"):
+        with suppress(OSError, ValueError):
+            if (
+                marker.parent.name.rpartition("-")[0] == folder.name
+                and (at := float(marker.read_text())) > start
+            ):
+                later.append((at, Path(name).parent / marker.parent.name))
+    return max(later)[1] if later else None
 
 
 def results_folder(path: str | Path) -> Path:

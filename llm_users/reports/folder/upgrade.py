@@ -1,6 +1,7 @@
 """Brings what an earlier release stored to today's shape as it is loaded, so that no other code need ask.
 
 Release 0.1 measured by definitions 1, and stored fewer keys. Neither it nor 0.2 stored `checks`.
+Releases 0.2 and 0.3 measured by definitions 2.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,12 +23,15 @@ from llm_users.metrics.summary import UNCORRECTED, FlowGroup, Group, Summary
 
 _NEED_RECORDS = ("requests/s", "goodput", "hung requests", "a silent server", "trust")
 """What can be corrected from the records of definitions 1, but not from a summary alone."""
+_UNSTREAMED = "the throughput of replies that were not streamed"
+"""The same for definitions 2."""
+_RENAMED_KINDS = {"hung_warmups": Kind.HELD_OFF, "stalled_streams": Kind.ERROR_RATE}
 
 _GROUP: WireObject = {
     "requests": {"hung": 0},
     "tokens": {"cached_share": None, "ideal_cached_share": None},
     "canary": None,
-    "slo": {"undecided": False, "percentiles": [], "unjudged": 0},
+    "slo": {"undecided": False, "percentiles": [], "unjudged": 0, "cut_off_within": 0},
     "checks": [],
 }
 _WINDOW: WireObject = _GROUP | {
@@ -55,6 +59,8 @@ _SUMMARY: WireObject = _WINDOW | {
     "generator": _WINDOW["generator"] | {"reader": None},
     "other_failures": {},
     "finish_reasons": {},
+    "models": {},
+    "tool_calls": {"count": 0, "broken": 0},
     "slowest": [],
     "sweep": None,
     "urls": {},
@@ -74,6 +80,9 @@ def _window(stored: WireObject, defaults: WireObject) -> WireObject:
     window = _filled(stored, defaults)
     window["generator"].setdefault("delivered", window["generator"]["trusted"] or None)
     window["flows"] = {name: {"checks": []} | flow for name, flow in window["flows"].items()}
+    window["checks"] = [
+        check | {"kind": _RENAMED_KINDS.get(check["kind"], check["kind"])} for check in window["checks"]
+    ]
     return window
 
 
@@ -89,6 +98,7 @@ def _terms(subject: Subject, group: Group | FlowGroup) -> list[Check]:
 
 def summary(stored: WireObject) -> Summary:
     stored = _window(stored, _SUMMARY)
+    stored.setdefault("load_asked", stored["load"])
     stored["target"].setdefault("urls", [stored["target"]["url"]])
     stored["generator"]["workers"] = {
         name: {"cpu_wait": 0, "reader": None} | worker
@@ -100,6 +110,8 @@ def summary(stored: WireObject) -> Summary:
     for key in ("scenarios", "urls"):
         stored[key] = {name: _filled(group, _GROUP) for name, group in stored[key].items()}
     found = msgspec.convert(stored, Summary)
+    if found.definitions < 3 and not found.metrics["ttft_ms"]:
+        found.uncorrected = [*found.uncorrected, _UNSTREAMED]
     if not found.checks:
         _add_checks(found)
     return found

@@ -1,5 +1,8 @@
 """Writing a results folder. Nothing is overwritten, and no file is ever seen half written."""
 
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -32,6 +35,8 @@ def claim_folder(out: str | Path | None, begin: Callable[[Path], None] = lambda 
             # A mounted volume is as good as empty.
             if all(entry.name == "lost+found" for entry in path.iterdir()):
                 begin(path)
+                if out and path != first:
+                    (path / files.BYPASS).write_text(str(time.time()))
                 return path
         except OSError as error:
             if not (isinstance(error, FileExistsError) and path.parent.is_dir()):
@@ -50,6 +55,8 @@ class ResultsFolder:
         self.problem: str | None = None
         self.unwritten = 0
         """The records and flows that could not be written."""
+        self.failed: set[str] = set()
+        """The files that are not as they should be."""
         self._written = 0
         self._files: dict[str, FileIO] = {}
 
@@ -94,7 +101,9 @@ class ResultsFolder:
         self.replace(files.RUN, text, sync=False)  # This is called on the loop that reads tokens.
 
     def _note(self, name: str, error: OSError) -> None:
-        self.problem = f"Could not write {self.path / name}: {error.strerror}."
+        if not self.failed:
+            self.problem = f"{self.path / name} could not be written ({error.strerror})"
+        self.failed.add(name)
 
     def replace(self, name: str, text: str, *, sync: bool = True) -> bool:
         try:
@@ -102,6 +111,7 @@ class ResultsFolder:
         except OSError as error:
             self._note(name, error)
             return False
+        self.failed.discard(name)
         return True
 
     def _extend(self, name: str, lines: bytes) -> bool:
@@ -109,7 +119,7 @@ class ResultsFolder:
         written = 0
         try:
             if name not in self._files:
-                self._files[name] = (self.path / name).open("ab", buffering=0)
+                self._files[name] = (self.path / name).open("a+b", buffering=0)
             while written < len(lines):
                 written += self._files[name].write(lines[written:])
         except OSError as error:
@@ -120,17 +130,36 @@ class ResultsFolder:
             return False
         return True
 
-    def close(self, run: RunInfo) -> None:
-        """Once all records are in. It writes the last run.json, with a warning if records were lost."""
+    def save_end(self, run: RunInfo) -> None:
+        """Once all records are in. It writes the last run.json, which says if records were lost."""
+        for name, file in self._files.items():
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(file.fileno()), (self.path / name).stat()):
+                    continue
+            self._note(name, OSError(0, "it was removed during the run"))
+        lack = f"The folder lacks {self.unwritten:,} records, and so will any report that is built from it."
+        if self.unwritten and lack not in run.warnings:
+            run.warnings.append(lack)
+        self.save_run(run)
+
+    def move(self, config: Config) -> bool:
+        """Go on in a temporary folder, with all that can be copied. An open file outlasts its removal."""
+        try:
+            self.path, self.failed = Path(tempfile.mkdtemp(prefix="llm-users-results-")), set()
+        except OSError:
+            return False
+        self.replace(files.CONFIG, dump_config(config))
+        for name, file in self._files.items():
+            with suppress(OSError), (self.path / name).open("wb") as copy:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+        self.close()
+        return True
+
+    def close(self) -> None:
         while self._files:
             with suppress(OSError):
                 self._files.popitem()[1].close()
-        if self.unwritten:
-            run.warnings.append(
-                f"{self.problem} The folder lacks {self.unwritten:,} records, "
-                "and so will any report that is built again from it."
-            )
-        self.save_run(run)
 
     def mark_hung(self, is_hung: Callable[[Record], bool]) -> None:
         try:

@@ -109,6 +109,7 @@ def render(
         began=datetime.fromtimestamp(summary.start, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         verdict=(search or summary).verdict,
         badge=headline.badge(summary, search),
+        misses=headline.misses(summary, search),
         findings=headline.findings(summary),
         warnings=headline.warnings(summary, search),
         tiles=headline.tiles(summary, search),

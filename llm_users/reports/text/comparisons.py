@@ -39,6 +39,13 @@ def change_interval(figure: Change) -> str:
     )
 
 
+def verdict(figure: Change) -> str:
+    """`same` only rules out a regression, so it is not called that where the figure may well be better."""
+    gain = figure.high if figure.higher_is_better else figure.low and -figure.low
+    may_be_better = figure.relative and (gain is None or gain > figure.tolerance)
+    return "no worse" if figure.verdict == SAME and may_be_better else figure.verdict
+
+
 def _bar_of(figure: Change) -> IntervalBar | None:
     if not figure.relative or figure.change is None or figure.low is None or figure.high is None:
         return None
@@ -66,12 +73,13 @@ def changes(comparison: Comparison) -> Table:
         Column("change", "", change),
         Column("interval", "", change_interval),
         Column("", "", picture, page_only=True),
-        Column("verdict", "", lambda f: Cell(f.verdict, f.note or "", _TONES[f.verdict]), "result"),
+        Column("verdict", "", lambda f: Cell(verdict(f), f.note or "", _TONES[f.verdict]), "result"),
     ]
     note = f"The intervals hold all together with {percent(comparison.confidence)} confidence."
     own = {f.label: f.tolerance for f in figures if f.tolerance != comparison.tolerance}
     note += f" The tolerance is {percent(comparison.tolerance)}"
     note += "".join(f"; for {label}, {percent(share)}" for label, share in own.items()) + "."
+    note += " A scenario's own figures are listed where they changed."
     return make_table("Changes from base to new", columns, figures, note)
 
 

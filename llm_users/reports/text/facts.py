@@ -222,7 +222,7 @@ def _tester(generator: RunGenerator) -> str:
 
 def facts(summary: Summary, search: SearchResult | None) -> dict[str, str]:
     """For a sweep or a search, the throughput, attainment and cost are those of one load, which is named."""
-    group, scope = lead_of(summary, search)
+    (group, scope), calls = lead_of(summary, search), summary.tool_calls
     of_load = {
         "Throughput": _throughput(group.throughput),
         "SLO": _attainment(group.slo),
@@ -235,6 +235,8 @@ def facts(summary: Summary, search: SearchResult | None) -> dict[str, str]:
         "Tokens": _counted(summary.tokens),
         "Cache": _cache(summary.tokens),
         "Finished": _counts(summary.finish_reasons),
+        "Models": _counts(summary.models) if summary.models.keys() - {summary.target.model} else "",
+        "Tool calls": f"{calls.count:,}, of which {calls.broken:,} were broken" if calls.count else "",
         "Canaries": _canaries(summary.canary),
         "Failed too": _counts(summary.other_failures),
         "Uncorrected": "; ".join(summary.uncorrected),

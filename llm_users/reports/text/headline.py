@@ -9,6 +9,7 @@ from llm_users.metrics.answers.compare import Comparison
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.checks import Kind
+from llm_users.metrics.judge.verdict import limit_of, other_misses
 from llm_users.metrics.summary import FlowGroup, Summary, Throughput, Window
 from llm_users.reports.text.groups import (
     failure_tone,
@@ -51,6 +52,8 @@ def badge(summary: Summary, search: SearchResult | None = None) -> Badge:
         return Badge(word, "warn")
     if summary.status != "complete":
         return Badge(summary.status.upper(), "bad" if tone == "bad" and not search else "warn")
+    if not search and summary.sweep and summary.sweep.best is not None and limit_of(summary):
+        return Badge("LIMIT", "")  # A sweep is run to find it.
     return Badge(word, "warn" if search and search.limit in ("tester", "unfinished") else tone)
 
 
@@ -64,6 +67,11 @@ def comparison_badge(comparison: Comparison) -> Badge:
 def setups_tone(sides: SideBySide) -> str:
     """Which set-up wins is no pass or fail, so it has a colour only where it is in doubt."""
     return "" if all(point.trusted for point in sides.points) else "warn"
+
+
+def misses(summary: Summary, search: SearchResult | None) -> list[str]:
+    """The failed checks that the verdict does not give. A search's steps are meant to miss."""
+    return [] if search else other_misses(summary)
 
 
 def warnings(summary: Summary, search: SearchResult | None) -> list[str]:
