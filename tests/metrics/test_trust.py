@@ -145,6 +145,14 @@ def test_a_stall_is_held_against_its_own_step_alone():
     assert exit_status(summary) == Exit.UNTRUSTED
 
 
+def test_a_stage_that_alone_makes_the_run_untrusted_says_what_the_tester_lost():
+    stages = [Phase(start=START + begin, end=START + end, users=1) for begin, end in ((0, 10), (10, 200))]
+    workers = {"local": WorkerInfo(stalled_s=4, stalls=[(START + 2, START + 6)])}
+    summary = summarise([record(stage=0), record(31, stage=1)], duration=200, stages=stages, workers=workers)
+    assert (exit_status(summary), summary["generator"]["trusted"]) == (Exit.UNTRUSTED, True)
+    assert warned(summary, "At 1 user: A process sent nothing for 4 s")
+
+
 @pytest.mark.parametrize(
     ("records", "info"),
     [([failure(error="tester_out_of_ports")], {}), ([], {"status": "incomplete"}), ([], {"deserted": True})],

@@ -17,7 +17,7 @@ _MOST_SHIFT = 0.05
 _FEWEST_HIDDEN, _MOST_HIDDEN = 50, 0.3
 _COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
-_FULL_CPU = 0.85
+FULL_CPU = 0.85
 _NOTABLE_WAIT = 0.02
 _STATISTICS = {"p50": "median", "mean": "mean", "p90": "p90"}
 
@@ -45,7 +45,7 @@ def _cause(
     if not any(worker.cpu_max for worker in workers):
         return None
     if any(
-        w.cpu_mean >= _COMFORTABLE_CPU or (w.cpu_max >= _FULL_CPU and w.cpu_wait < w.cpu_mean / 2)
+        w.cpu_mean >= _COMFORTABLE_CPU or (w.cpu_max >= FULL_CPU and w.cpu_wait < w.cpu_mean / 2)
         for w in workers
     ):
         return "process"

@@ -7,11 +7,11 @@ import numpy as np
 
 from llm_users.datatypes.run_info import RunInfo, WorkerInfo
 from llm_users.metrics.judge.evidence import LoadEvidence
+from llm_users.metrics.judge.tester import FULL_CPU
 from llm_users.metrics.tally.group import Requests
 
 _ON_TIME_MS = 250
 """A request that left later than this was not sent on time."""
-_FULL_CPU = 0.85
 
 
 def _stalled_seconds(workers: Collection[WorkerInfo], begin: float, end: float, share: float) -> list[float]:
@@ -33,7 +33,7 @@ def load_evidence(
     times = [each for each in run.user_time if stage in (None, each.stage)]
 
     # A process with time to spare loses less between two requests than any real client does.
-    full = any(worker.cpu_mean >= _FULL_CPU for worker in workers)
+    full = any(worker.cpu_mean >= FULL_CPU for worker in workers)
     idle_s = (totals.idle_ms + full * totals.brief_idle_ms) / 1000
     closed_s, planned_s = sum(each.seconds for each in times), sum(each.planned_s for each in times)
     if not planned_s:

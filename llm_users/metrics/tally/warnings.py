@@ -58,6 +58,12 @@ def _about_the_tester(summary: Summary) -> Iterator[str]:
         elif not summary.outcome.untrusted:
             yield from (generator.message, "So these figures are not to be trusted (--allow-untrusted).")
         return
+    spoiled = (
+        summary.stages[check.stage] for check in summary.outcome.tester_faults if check.stage is not None
+    )
+    if stage := next((stage for stage in spoiled if stage.generator.message), None):
+        yield f"At {stage.load}: {stage.generator.message}"
+        return
     gaps = f"{plural(generator.late_gaps, 'gap')} that the tester's pauses explain"
     itl = summary.metrics["itl_ms"]
     many_gaps = generator.late_gaps > _IN_P99 * (itl.count if itl else 0)
