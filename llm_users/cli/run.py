@@ -1,7 +1,6 @@
 """`llm-users run`"""
 
 import argparse
-import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -87,7 +86,8 @@ def _repeat(args: argparse.Namespace) -> tuple[int, Path, list[_Ended]]:
     for number, handler in handlers.items():
         signal.signal(number, handler)
     if all(entry.name == BYPASS for entry in parent.iterdir()):
-        shutil.rmtree(parent)
+        (parent / BYPASS).unlink(missing_ok=True)
+        parent.rmdir()
     status = 128 + signals[0] if signals else worst_status(statuses)
     not_begun: list[_Ended] = [(status, None)] * (args.repeat - len(statuses))
     return status, parent, [*zip(statuses, folders, strict=True), *not_begun]

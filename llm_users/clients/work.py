@@ -44,12 +44,15 @@ def _limit(request: Request, params: UserData, reply: Reply) -> int | None:
     return positive(params.get("max_new_tokens") or params.get("max_tokens")) or request.max_tokens
 
 
+def _too_low(read: int, expected: float, share: float) -> bool:
+    return read < min(share * expected, expected - CUT_TOKENS)
+
+
 def _cut_prompt(request: Request, reply: Reply, record: Record, exact: bool) -> Failure | None:
     read, sent, share = reply.input_tokens, record.prompt_tokens, CUT_SHARE if exact else _OF_AN_ESTIMATE
-    if not read or not sent or read >= min(share * sent, sent - CUT_TOKENS):
+    if not (read and sent and _too_low(read, sent, share)):
         return None
-    least = _least_count(request, reply, sent)
-    if read >= min(share * least, least - CUT_TOKENS):
+    if not _too_low(read, _least_count(request, reply, sent), share):
         return None
     return Failure(
         failures.PROMPT_CUT,

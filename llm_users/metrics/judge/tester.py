@@ -15,7 +15,7 @@ from llm_users.text.wording import number, percent, plural
 
 _MOST_SHIFT = 0.05
 _FEWEST_HIDDEN, _MOST_HIDDEN = 50, 0.3
-_COMFORTABLE_CPU = 0.6
+COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
 FULL_CPU = 0.85
 _NOTABLE_WAIT = 0.02
@@ -45,7 +45,7 @@ def _cause(
     if not any(worker.cpu_max for worker in workers):
         return None
     if any(
-        w.cpu_mean >= _COMFORTABLE_CPU or (w.cpu_max >= FULL_CPU and w.cpu_wait < w.cpu_mean / 2)
+        w.cpu_mean >= COMFORTABLE_CPU or (w.cpu_max >= FULL_CPU and w.cpu_wait < w.cpu_mean / 2)
         for w in workers
     ):
         return "process"
@@ -108,7 +108,7 @@ def judge_tester(tester: TesterEvidence) -> Generator:
     cpu = sum(worker.cpu_mean for worker in workers)
     # A full core hides how much more work there was, so the demand is taken to be half as much again.
     demand = sum(w.cpu_mean * (1.5 if w.cpu_mean > 0.9 else 1) for w in workers)
-    needed = max(math.ceil(max(demand, cpu / max(1 - lost, 0.01)) / _COMFORTABLE_CPU), 1)
+    needed = max(math.ceil(max(demand, cpu / max(1 - lost, 0.01)) / COMFORTABLE_CPU), 1)
     if late and cause in ("process", None):
         needed = max(needed, processes + 1)
     delays: dict[Literal["sends", "reads"], int] = {"sends": tester.late_sends, "reads": tester.late_reads}

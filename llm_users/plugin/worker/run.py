@@ -9,6 +9,7 @@ from gevent.event import Event
 from locust.env import Environment
 from msgspec.structs import replace
 
+from llm_users.metrics.judge.tester import COMFORTABLE_CPU
 from llm_users.plugin import locust_compat
 from llm_users.plugin.budget import Lease
 from llm_users.plugin.messages import Deal, Drain, Jobs, Measuring, Report, ToMaster
@@ -28,7 +29,6 @@ _FROZEN_AFTER = 1.0
 """A gap of this many seconds between two reports means that the process was frozen."""
 _CLEANUP_GRACE = 1.0
 """Seconds after the last request for listeners, `with` blocks and flows to end."""
-_SPARE_CPU = 0.6
 _LEAST_SPARE = 4
 _MOST_NAMES = 1000
 
@@ -72,7 +72,7 @@ class WorkerRun:
 
     @property
     def has_spare_cpu(self) -> bool:
-        return self._cpu.used < _SPARE_CPU
+        return self._cpu.used < COMFORTABLE_CPU
 
     def mark_started(self) -> None:
         if not self._started:

@@ -142,19 +142,18 @@ class ResultsFolder:
             run.warnings.append(lack)
         self.save_run(run)
 
-    def move(self, config: Config) -> bool:
+    def move(self, config: Config) -> None:
         """Go on in a temporary folder, with all that can be copied. An open file outlasts its removal."""
         try:
             self.path, self.failed = Path(tempfile.mkdtemp(prefix="llm-users-results-")), set()
         except OSError:
-            return False
+            return
         self.replace(files.CONFIG, dump_config(config))
         for name, file in self._files.items():
             with suppress(OSError), (self.path / name).open("wb") as copy:
                 file.seek(0)
                 shutil.copyfileobj(file, copy)
         self.close()
-        return True
 
     def close(self) -> None:
         while self._files:
