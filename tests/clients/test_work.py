@@ -157,7 +157,6 @@ WORDS = [chat(f" word{n}") for n in range(100)]
         (reply(*WORDS), ASK, ()),
         (reply(*WORDS[:60]), Request("Hi", 5), ("too_long",)),
         (reply(*[chat(" the")] * 100), ASK, ("one_word",)),
-        (reply(*[chat(" a b")] * 10, output=1000), Request("Hi", 1000), ("overcounted",)),
         (reply(chat("No"), finish="content_filter"), ASK, ("refused",)),
         (reply(chat(refusal="No")), ASK, ("refused",)),
         (reply(chat("a"), prompt=20), with_media(IMAGE, IMAGE), ("media_uncounted",)),
@@ -168,7 +167,20 @@ WORDS = [chat(f" word{n}") for n in range(100)]
 def test_doubts_about_a_success(steps, request_, doubts):
     record = parse(steps, request=request_)
     assert record.status == "ok"
-    assert record.doubts == doubts or (doubts == ("overcounted",) and record.no_tpot == "uncounted")
+    assert record.doubts == doubts
+
+
+@pytest.mark.parametrize(("counted", "doubts"), [(20, ()), (1000, ("overcounted",))])
+def test_a_count_that_the_text_of_a_whole_reply_cannot_explain(counted, doubts):
+    choice = {"message": {"content": " a b" * 10}, "finish_reason": "stop"}
+    whole = response(200, {"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": counted}})
+    record = parse(whole, request=Request("Hi", 1000), stream=False)
+    assert (record.status, record.doubts) == ("ok", doubts)
+
+
+def test_a_stream_with_far_more_tokens_than_text_loses_its_tpot_and_is_not_doubted_as_well():
+    record = parse(reply(*[chat(" a b")] * 10, output=1000), request=Request("Hi", 1000))
+    assert (record.status, record.no_tpot, record.doubts) == ("ok", "uncounted", ())
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,16 @@ def test_canaries():
     assert victim.message == f"The reply to victim holds the code of request {canary.request_id(other)}"
 
 
+def test_a_reply_that_the_checks_pass_over_is_marked_as_unchecked():
+    check = checker(checks={"canary": 0.5, "regex": "yes"})
+    code = canary.make_code(7, 1, 1)
+    assert checked(check, code, Request(canary.instruction(code), id=canary.request_id(code))).doubts == (
+        "unchecked",
+    )
+    assert checked(check, "", Request(tools=[{}]), tool_calls=[{}]).doubts == ("unchecked",)
+    assert checked(check, "yes", Request(tools=[{}])).doubts == ()
+
+
 SLOW = r"^(\w|\w\w|\s)+$"
 """Both `re` and `regex` try every way to split the words before they give up on SENTENCE."""
 SENTENCE = (
