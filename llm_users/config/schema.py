@@ -36,7 +36,7 @@ class Config(Section):
     workload: Workload = Field(default_factory=Workload, description="What is sent.")
     load: Load = Field(default_factory=Load, description="How much is sent, and for how long.")
     slo: SLO = Field(default_factory=SLO, description="What counts as good.")
-    search: Search | None = Field(default=None, description="The range of `llm-users search`.")
+    search: Search | None = Field(default=None, description="What `llm-users search` varies, and plans for.")
     cost_per_hour: NonNegative | None = Field(
         default=None, description="The server's cost, from which that of a million tokens is worked out."
     )

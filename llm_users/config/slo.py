@@ -76,17 +76,27 @@ class SLO(_Bounds):
 
 
 class Search(Section):
-    """Where `llm-users search` looks for the highest load that meets the SLO."""
+    """Where `llm-users search` looks for the highest load that meets the SLO. It may be left out."""
 
     over: Annotated[Literal["rate", "users"], WORD] = Field(default="rate", description="What is varied.")
-    min: Positive = Field(default=1.0, description="The lowest load to try.")
-    max: Positive = Field(default=100.0, description="The highest load to try.")
-    step_duration: Period = Field(default=30.0, description="How long each load is held.")
+    min: Positive | None = Field(
+        default=None,
+        description="The first load to try, and the lowest. Where left out, the first replies suggest one.",
+    )
+    max: Positive = Field(default=10_000.0, description="The highest load to try.")
+    step_duration: Period | None = Field(
+        default=None,
+        description="The shortest time for which a load is tried, which also sets how long the search may "
+        "take. Where left out, it follows from the replies and the SLO.",
+    )
+    peak: Annotated[Positive, Field(le=1e9)] | None = Field(
+        default=None, description="The load to plan replicas for, in the unit of `over`."
+    )
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
-        check_order(self.min, self.max)
+        check_order(self.min or 0, self.max)
         for key, load in (("min", self.min), ("max", self.max)):
-            if self.over == "users" and load != int(load):
+            if self.over == "users" and load and load != int(load):
                 raise Problem("must be a whole number of users", key)
         return self

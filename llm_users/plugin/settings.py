@@ -77,7 +77,8 @@ class Settings:
         overrides = (
             {"target.url": host, **self.overrides} if (host := self.hosts.get(name)) else self.overrides
         )
-        config = load_config(self.file, overrides, {"target.url": url, "target.api": next(iter(apis), None)})
+        defaults = {"target.url": url, "search.over": "rate" if self.search else None}
+        config = load_config(self.file, overrides, {**defaults, "target.api": next(iter(apis), None)})
         if not apis or config.target.api in apis:
             return config
         if not any(not each._apis or config.target.api in each._apis for each in classes):
@@ -86,7 +87,7 @@ class Settings:
                 f"Change target.api, or derive {name} from LLMUser, which speaks any.",
                 key="target.api",
             )
-        return load_config(self.file, {**overrides, "target.api": apis[0]}, {"target.url": url})
+        return load_config(self.file, {**overrides, "target.api": apis[0]}, defaults)
 
     def _with_locust_flags(self, config: Config, shaped: bool) -> Config:
         """Lay Locust's flags and the defaults over `load`."""
@@ -98,7 +99,7 @@ class Settings:
             # With `users` set, a trace gives only lengths. The shape or the search sets the real number.
             changes = {"users": 1, "rate": None, "stages": [], "duration": None, "requests": None}
             if config.search and self.search and config.search.over == "rate":
-                changes |= {"users": None, "rate": config.search.min}
+                changes |= {"users": None, "rate": config.search.min or 1.0}
             elif shaped:
                 changes |= {"arrivals": "poisson", "burstiness": 1.0}
             return _with_load(config, changes)

@@ -17,7 +17,7 @@ from llm_users.metrics.judge.verdict import gave_up, why_not
 from llm_users.metrics.summary import FORMAT, Cost, Stage, Throughput
 from llm_users.text.wording import plural, sentence
 
-Limit = Literal["server", "max", "min", "tester", "unfinished"]
+Limit = Literal["server", "bend", "max", "min", "tester", "unfinished"]
 
 _PRECISION = 1.05
 _RUNAWAY = 1.25
@@ -40,6 +40,8 @@ class Capacity(Struct):
     value: int | float | None
     low: int | float | None
     high: int | float | None
+    interval: tuple[float, float] | None = None
+    """Where the true capacity lies, with 90% confidence."""
 
 
 class SearchResult(Struct):
@@ -87,7 +89,8 @@ class Search:
                 "The config has no `search` section. Add one, such as "
                 "`search: {over: rate, min: 1, max: 100, step_duration: 30}`."
             )
-        self._plan = config.search
+        plan = config.search
+        self._plan = plan.model_copy(update={"min": plan.min or 1.0, "step_duration": plan.step_duration or 30})
         self._slos = [config.slo, *(s.slo for s in config.workload.scenarios if s.slo is not None)]
         self._steps: list[Step] = []
         self._early_reason: str | None = None

@@ -112,10 +112,7 @@ def plan(config: Config, choice: str) -> str:
     if choice == "shape":
         what = "The locustfile's shape sets the load and its length"
     elif search and choice == "search":
-        what = (
-            f"Searches from {search.min:g} to {load_of(search.over, search.max)}, "
-            f"{duration(search.step_duration)} a step, for the highest load within the SLO"
-        )
+        what = f"Searches for the {'most users' if search.over == 'users' else 'highest rate'} that holds"
     elif load.stages:
         steps = [_stage(stage) for stage in load.stages[:_STEPS_NAMED]]
         more = " …" * (len(load.stages) > _STEPS_NAMED)
