@@ -13,7 +13,7 @@ from msgspec import Struct
 from llm_users.datatypes.figures import LATENCIES, REQUEST_BOUNDS, label_of, names_of
 from llm_users.metrics.answers.cost import cost_of
 from llm_users.metrics.answers.differences import Result, caveats, differing_settings, differing_work
-from llm_users.metrics.answers.sweep import below_first_miss, bend_of
+from llm_users.metrics.answers.sweep import Served, bend_of, best_of
 from llm_users.metrics.judge.conditions import loads_of
 from llm_users.metrics.stats.arrays import ratio, tidy
 from llm_users.metrics.summary import Cost, Metrics, Stage, Stats, Throughput, Window
@@ -156,7 +156,8 @@ def _best(points: list[Point], speed: str) -> int | None:
     good = []
     for _, kind in groupby(range(len(points)), lambda index: points[index].users is None):
         indexes = list(kind)
-        good += [indexes[at] for at in below_first_miss([points[index].met for index in indexes])]
+        if (at := best_of([points[index].met for index in indexes])) is not None:
+            good.append(indexes[at])
     speeds = {index: points[index].throughput.of(speed) or 0 for index in good}
     return max((index for index in good if speeds[index] * _TIE >= max(speeds.values())), default=None)
 
@@ -175,7 +176,7 @@ def _setup(name: str, results: Sequence[Result], speed: str) -> Setup:
         has_slo=all(result.summary.has_slo for result in results),
         points=points,
         best=_best(points, speed),
-        bend=bend_of([point.size for point in points], [point.throughput.of(speed) or 0 for point in points]),
+        bend=bend_of([Served(point.size, point.throughput.of(speed) or 0, 0) for point in points]),
     )
 
 

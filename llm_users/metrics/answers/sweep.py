@@ -1,36 +1,105 @@
-"""What a rising load shows: the best load within the SLO, the first that missed it, and the bend."""
+"""What a rising load shows: the bend, and the best load. Sweeps, searches and set-ups all ask here."""
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import takewhile
+from typing import NamedTuple
 
-from llm_users.metrics.summary import Stage, Sweep
+from llm_users.metrics.summary import Stage, Summary, Sweep
 
-_FLAT = 0.5
-"""Throughput that grows by less than this power of the load has stopped keeping up with it."""
+BEND_EXPONENT = 0.5
+"""Past the bend, throughput grows by less than this power of the load."""
+_SIGMAS = 2.5
+_DRIFT = 0.02
+"""The share by which a server's speed may differ from one stage to the next, unseen within either."""
+
+
+class Served(NamedTuple):
+    """What one load got from the server."""
+
+    load: float
+    """The users that were held, or the requests a second that really arrived."""
+    throughput: float
+    """For users, output tokens or else requests a second. For a rate, requests of mean length a second."""
+    error: float
+    """The throughput's relative standard error, at that load."""
+
+
+def _served_to_users(window: Stage, users: int) -> Served:
+    tokens = window.throughput.output_tokens_per_s
+    name, latency = ("output_tokens_per_s", "ms_per_output_token") if tokens else ("requests_per_s", "e2e_ms")
+    throughput, error = window.throughput.of(name) or 0, 0.0
+    if throughput and (interval := window.intervals.get(name)):
+        error = interval.stderr / throughput
+    elif (stats := window.metrics.get(latency)) and stats.p50:
+        # Users go as fast as their replies. From p50 to p90 is 1.28 deviations, which leaves some to spare.
+        error = math.log(stats.p90 / stats.p50) / math.sqrt(stats.count)
+    return Served(users, throughput, math.hypot(error, _DRIFT))
+
+
+def _served_at_rate(window: Stage) -> Served:
+    """The work done is held against the work that arrived, so chance in arrivals or lengths cancels out."""
+    count = window.requests.sent + window.requests.dropped
+    if not (count and window.duration_s):
+        return Served(0, 0, 0)
+    arrived, tokens = count / window.duration_s, window.throughput.output_tokens_per_s
+    lengths, e2e, ttft = (window.metrics.get(name) for name in ("output_tokens", "e2e_ms", "ttft_ms"))
+    done = tokens / lengths.mean if tokens and lengths and lengths.mean else window.throughput.requests_per_s
+    throughput = min(done or 0, arrived)
+    # The noise that remains is in the requests that were being served at the stage's two ends.
+    in_service = throughput * max(e2e.mean - (ttft.mean if ttft else 0), 0) / 1000 if e2e else 0
+    return Served(arrived, throughput, math.hypot(math.sqrt(max(in_service, 1)) / count, _DRIFT))
+
+
+def served_by(window: Stage) -> Served:
+    users = window.users_held or window.users
+    return _served_to_users(window, users) if users else _served_at_rate(window)
+
+
+def bend_of(points: Sequence[Served]) -> int | None:
+    """The point with the highest throughput² / load, if at some higher load that is lower beyond noise.
+
+    The points are of one kind, users or rates, and may come in any order.
+    """
+    heights = {
+        index: math.log(point.throughput / point.load**BEND_EXPONENT) if point.throughput else -math.inf
+        for index, point in enumerate(points)
+        if point.load
+    }
+    if not heights:
+        return None
+    top = max(heights, key=heights.__getitem__)
+    falls = (
+        heights[top] - height > _SIGMAS * math.hypot(points[top].error, points[index].error)
+        for index, height in heights.items()
+        if points[index].load > points[top].load
+    )
+    return top if any(falls) else None
+
+
+def best_of(results: Sequence[bool | None], bend: int | None = None) -> int | None:
+    """Of loads in rising order, the highest that passed below the first miss: a pass above one is luck.
+
+    With no bound on latency a load passes however long it queues, so give the `bend` to stop there.
+    """
+    below = takewhile(lambda index: results[index] is not False, range(len(results)))
+    passed = [index for index in below if results[index]]
+    return max(
+        (index for index in passed if bend is None or index <= bend), default=min(passed, default=None)
+    )
 
 
 def _size_of(stage: Stage) -> float:
     return float(stage.users or stage.rate or 0)
 
 
-def below_first_miss(results: Sequence[bool | None]) -> list[int]:
-    """Of loads in rising order, the indexes of those that passed. A pass above a miss is taken for luck."""
-    below = takewhile(lambda index: results[index] is not False, range(len(results)))
-    return [index for index in below if results[index]]
-
-
-def bend_of(sizes: Sequence[float], speeds: Sequence[float]) -> int | None:
-    """Of loads in rising order, the last before more load stops buying throughput."""
-    for index, ((size, speed), (more, faster)) in enumerate(pairwise(zip(sizes, speeds, strict=True))):
-        if speed and more > size > 0 and faster < speed * math.pow(more / size, _FLAT):
-            return index
-    return None
+def _rising(stages: Sequence[Stage]) -> list[Stage]:
+    return sorted((s for s in stages if s.to is None and _size_of(s) and s.duration_s), key=_size_of)
 
 
 def sweep_of(stages: Sequence[Stage]) -> Sweep | None:
     """For steady stages of one kind, each at a load of its own."""
-    steady = sorted((s for s in stages if s.to is None and _size_of(s) and s.duration_s), key=_size_of)
+    steady = _rising(stages)
     kinds, sizes = {stage.users is None for stage in steady}, [_size_of(stage) for stage in steady]
     if len(steady) < 2 or len(kinds) > 1 or len(set(sizes)) < len(sizes):
         return None
@@ -39,9 +108,16 @@ def sweep_of(stages: Sequence[Stage]) -> Sweep | None:
         return None if place is None else steady[place].index
 
     results = [stage.outcome.result for stage in steady]
-    speeds = [s.throughput.output_tokens_per_s or s.throughput.requests_per_s or 0 for s in steady]
     return Sweep(
-        best=index_of(max(below_first_miss(results), default=None)),
+        best=index_of(best_of(results)),
         missed=index_of(results.index(False) if False in results else None),
-        bend=index_of(bend_of(sizes, speeds)),
+        bend=index_of(bend_of([served_by(stage) for stage in steady])),
     )
+
+
+def best_stage(summary: Summary) -> int | None:
+    """The index of a sweep's best load. Unlike `sweep.best`, it stops at the bend where there is no SLO."""
+    steady = _rising(summary.stages)
+    bend = None if summary.has_slo else bend_of([served_by(stage) for stage in steady])
+    best = best_of([stage.outcome.result for stage in steady], bend)
+    return None if best is None else steady[best].index
