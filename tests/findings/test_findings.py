@@ -38,7 +38,8 @@ def test_a_server_that_is_full_from_the_first_moment_shows_its_slots(slots):
     model = served(users=(3 * slots,), slots=slots, prompts=((550, 550),), duration=60_000)
     (waiting,) = find(model.run()).findings
     assert (waiting["slots"], waiting["prefill_ms_per_1000_tokens"]) == (slots, None)
-    assert waiting["prefill_ms"] == pytest.approx(40 + 0.05 * 550, rel=0.15) and "at most" in waiting["text"]
+    assert waiting["prefill_ms"] == pytest.approx(40 + 0.05 * 550, rel=0.15)
+    assert "1,000" not in waiting["text"]
 
 
 def test_slots_show_even_where_prefill_varies_wildly():

@@ -4,9 +4,10 @@ Records are read in windows of bounded size. Each window is searched for pauses 
 the other kinds are judged on an even sample of the rows that come out of that.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import asdict, replace
 
 from llm_users.config import Config
@@ -17,6 +18,7 @@ from llm_users.metrics.findings.pauses import PauseFinder
 from llm_users.metrics.findings.picture import PausePicture, picture_of
 from llm_users.metrics.findings.prefill import PrefillFits
 from llm_users.metrics.findings.rows import RowSample, Servers, windows
+from llm_users.metrics.findings.scope import Scope
 from llm_users.metrics.findings.table import groups
 from llm_users.metrics.summary import Summary
 
@@ -35,31 +37,36 @@ def find(
     summary: Summary,
     config: Config,
     software: str | None = None,
+    *,
+    stages: Container[int] | None = None,
 ) -> Found:
     """`read` gives the records in batches, roughly in the order of their ends. It may be called twice.
 
-    `software` is the server's, such as `vllm`.
+    `software` is the server's, such as `vllm`. `stages` has the indexes of the stages that the findings are
+    to be about. The other stages still show what a prefill takes when nothing is in its way.
     """
     servers, sample, prefill = Servers(config), RowSample(), PrefillFits()
-    pauses = PauseFinder(summary)
+    scope, pauses = Scope(summary, stages, servers), PauseFinder(summary)
     for rows, gaps in windows(read(), servers):
         prefill.split(rows)
+        rows.measured &= scope.holds(rows)
         pauses.add(rows, gaps)
         sample.add(rows.take(rows.measured))
 
-    if sample.rows is None:
+    if not sample.rows:
         return Found([], None)
     rows = sample.rows
+    scope.targets = len(groups(rows.target[~np.isnan(rows.seen_ttft)]))
     found = [
-        silence.find(rows, summary),
-        pauses.find(software or config.target.api),
-        held_back.find(rows, summary),
+        silence.find(rows, scope.silence),
+        pauses.find(software or config.target.api, scope),
+        held_back.find(rows, scope),
     ]
     for target in groups(rows.target):
         own = rows if len(target) == len(rows) else rows.take(target)
         found += [
-            ttft.find(own, summary),
-            cache_misses.find(own, summary, config.target),
+            ttft.find(own, scope),
+            cache_misses.find(own, scope, config.target),
             slow_replica.find(own, servers),
         ]
     worst: dict[type, Finding] = {}

@@ -6,6 +6,7 @@ from llm_users.config import Target
 from llm_users.metrics.finding import CacheMisses
 from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.scope import Scope
 from llm_users.metrics.stats.arrays import Mask
 from llm_users.metrics.stats.quantiles import median
 from llm_users.metrics.summary import Summary
@@ -17,12 +18,12 @@ ROUNDING_TOKENS = 128
 """Servers cache whole blocks, of up to this size."""
 
 
-def find(rows: Rows, summary: Summary, target: Target) -> Candidate | None:
-    rows = rows.take(~np.isnan(rows.ideal + rows.input) & rows.served)
+def find(rows: Rows, scope: Scope, target: Target) -> Candidate | None:
+    every, rows = rows, rows.take(~np.isnan(rows.ideal + rows.input) & rows.served)
     if not rows.input.sum():
         return None
     if np.isnan(rows.cached).all():
-        return _by_server_metrics(rows, summary, target)
+        return _by_server_metrics(rows, scope.summary, target) if scope.whole else None
     cached = np.fmax(rows.cached, 0)
     short = np.minimum(rows.ideal, rows.input) - cached
     missed = short > np.maximum(ROUNDING_TOKENS, rows.ideal / 10)
@@ -38,11 +39,11 @@ def find(rows: Rows, summary: Summary, target: Target) -> Candidate | None:
     )
     cost, slope = 0.0, None
     if (timed := ~np.isnan(rows.ttft + rows.prefill)).any():
-        slope, ttft = median(rows.slope), float(rows.ttft[timed].mean())
+        slope, (ttft, of_ttft) = median(rows.slope), scope.mean_ttft(every)
         cost = float(((slope or rows.slope_limit) * short * missed)[timed].mean())
         if cost < LEAST_SHARE * min(ttft, float(rows.prefill[timed].mean())):
             return None
-        text += f"That cost {'about' if slope else 'at most'} {time(cost)} of a mean TTFT of {time(ttft)}. "
+        text += f"That cost {'about' if slope else 'at most'} {time(cost)} of {of_ttft}. "
     return Candidate(CacheMisses(text + _remedy(rows, missed, target), lost, cost if slope else None), cost)
 
 

@@ -13,7 +13,9 @@ class Candidate(NamedTuple):
 
 
 def time(ms: float) -> str:
-    return f"{number(ms / 1000)} s" if ms >= 1000 else f"{number(round(ms, 1 if ms >= 1 else 0))} ms"
+    if ms >= 1000:
+        return f"{number(ms / 1000)} s"
+    return f"{number(ms if ms >= 10 else round(ms, 1 if ms >= 1 else 0))} ms"
 
 
 def share(part: float) -> str:

@@ -3,8 +3,8 @@
 from llm_users.metrics.finding import HeldBack
 from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.scope import Scope
 from llm_users.metrics.stats.quantiles import median
-from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally.columns import SILENCE_MS
 
 LEAST_STREAMS = 3
@@ -12,10 +12,10 @@ LEAST_SHARE = 0.05
 LEAST_DELAY_MS = 50.0
 
 
-def find(rows: Rows, summary: Summary) -> Candidate | None:
+def find(rows: Rows, scope: Scope) -> Candidate | None:
     tpots, held = rows.tpot[rows.has_gaps], rows.take(rows.held)
     # Requests that were sent into a silence may be answered in a burst, but most of those are slow.
-    silent = summary.silence.share or 0
+    silent = scope.silence.share or 0
     slow = int((held.end - held.start >= SILENCE_MS / 1000).sum())
     explained = min(1.5 * silent * len(tpots), 2 * slow)
     if len(held) < max(LEAST_STREAMS, LEAST_SHARE * len(tpots), explained):

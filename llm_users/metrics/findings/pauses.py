@@ -9,6 +9,7 @@ from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.gaps import LongGaps
 from llm_users.metrics.findings.overlap import PrefillWork, ends_with_first_token
 from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.scope import Scope
 from llm_users.metrics.findings.table import groups, open_weight
 from llm_users.metrics.stats.arrays import Floats, Mask
 from llm_users.metrics.stats.quantiles import quantile
@@ -111,7 +112,7 @@ class PauseFinder:
         )
         self.worst = max(pause, self.worst or pause)
 
-    def find(self, software: str) -> Candidate | None:
+    def find(self, software: str, scope: Scope) -> Candidate | None:
         if not self.worst:
             return None
         worst, count = self.worst, self._count
@@ -121,7 +122,7 @@ class PauseFinder:
         from_prefill = in_prefill - chance > beyond_chance
         if lost < (LEAST_LOST_TO_PREFILL if from_prefill else LEAST_LOST) or (count < 3 and worst.ms < 1000):
             return None
-        mean = self._paused_ms / count
+        mean, lost_ms = self._paused_ms / count, self._lost_ms / self._requests
         text = (
             f"Streams stop together: {plural(count, 'pause')} of {time(mean)} on average took {share(lost)} "
             f"of the streaming time, and the worst held {worst.streams:,} streams for {time(worst.ms)}, "
@@ -130,10 +131,8 @@ class PauseFinder:
         )
         if from_prefill:
             flag = f" ({_CHUNK_SETTINGS[software]})" if software in _CHUNK_SETTINGS else ""
-            text += (
-                f". Turn on chunked prefill or make its chunks smaller{flag}, "
-                "or run prefill on GPUs of its own."
-            )
+            more = ", or run prefill on GPUs of its own" if scope.calls_for_hardware(lost_ms) else ""
+            text += f". Turn on chunked prefill or make its chunks smaller{flag}{more}."
         else:
             text += f", as would {share(chance)} by chance" if in_prefill else ""
             text += (
@@ -149,4 +148,4 @@ class PauseFinder:
             prefill_share=in_prefill,
             cause="prefill" if from_prefill else None,
         )
-        return Candidate(finding, self._lost_ms / self._requests)
+        return Candidate(finding, lost_ms)

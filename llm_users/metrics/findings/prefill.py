@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_users.metrics.findings.rows import Rows
 from llm_users.metrics.findings.table import Table, groups, open_at
-from llm_users.metrics.stats.arrays import Floats, Ints
+from llm_users.metrics.stats.arrays import Floats, Ints, Mask
 from llm_users.metrics.stats.quantiles import quantile
 
 LEAST_ROWS = 6
@@ -18,6 +18,7 @@ LEAST_WAIT_MS = 25.0
 """Any request may wait about this long, for the step that is being decoded."""
 _MOST_ROWS = 2000
 _SLOTS_TRIED = 16
+_LEAST_RANGE, _LEAST_RANGE_TOKENS = 0.1, 16
 
 
 class _Served(Table):
@@ -30,6 +31,8 @@ class _Served(Table):
     ttft: Floats
     uncached: Floats
     open: Ints
+    timed_well: Mask
+    """Of any model. `ttft` is known only for the one that is fitted."""
 
 
 class LinearFit(NamedTuple):
@@ -116,7 +119,7 @@ def _fit_slots(served: _Served) -> ServerFit | None:
         line = fit_line(tokens, service)
         return float(np.abs(service - line.at(tokens)).mean()), line, service
 
-    decoding = int(open_at(first, served.last[timed]).max())
+    decoding = int(open_at(served.first[served.timed_well], served.last[served.timed_well]).max())
     tried = range(decoding, min(decoding + _SLOTS_TRIED, int(served.open.max())))
     attempts = {slots: attempt(slots) for slots in tried}
     if not attempts:
@@ -152,26 +155,42 @@ def _fit(served: _Served) -> ServerFit | None:
     return ServerFit(unqueued, 0)
 
 
+def _lengths_vary(tokens: Floats) -> bool:
+    """A few odd prompts, or a few tokens of a template, show nothing of what length costs."""
+    if len(tokens) < LEAST_ROWS:
+        return False
+    low, high = np.sort(tokens)[[1, -2]]
+    return bool(high - low >= max(_LEAST_RANGE_TOKENS, _LEAST_RANGE * high))
+
+
 class PrefillFits:
-    """Each server's line. A window in which every request queued keeps the line of the one before."""
+    """A line for each model of each server. A window in which every request queued keeps the one before."""
 
     def __init__(self) -> None:
-        self._fits: dict[int, ServerFit] = {}
+        self._fits: dict[tuple[int, int], ServerFit] = {}
 
     def split(self, rows: Rows) -> None:
         """Fill in `open`, `slots`, `prefill`, `spread`, `slope` (if it is well known) and `slope_limit`."""
-        every = _Served(rows.start, rows.first, rows.last, rows.end, rows.ttft, rows.uncached, rows.open)
         for own in groups(rows.server):
             rows.open[own] = open_at(rows.start[own], rows.end[own])
-            server, tokens = int(rows.server[own[0]]), rows.uncached[own]
-            served = every.take(own[rows.served[own]])
-            fit, before = _fit(served), self._fits.get(server)
-            if before and (not fit or fit.line.at(tokens).mean() > 1.5 * before.line.at(tokens).mean()):
-                fit = before
-            if not fit:
-                continue
-            line, rows.slots[own] = self._fits[server] = fit
-            rows.prefill[own], rows.spread[own] = line.at(tokens), line.spread
-            rows.slope[own] = line.slope if line.slope > 5 * line.slope_error else np.nan
-            most = line.slope or 2 * line.slope_error
-            rows.slope_limit[own] = np.minimum(most, line.at(tokens) / np.maximum(tokens, 1))
+            for places in groups(rows.model[own]):
+                self._split_model(rows, own[rows.served[own]], own[places])
+
+    def _split_model(self, rows: Rows, of_server: Ints, own: Ints) -> None:
+        """The server's other models take up its slots, but their times say nothing of this one's prefill."""
+        key, tokens = (int(rows.server[own[0]]), int(rows.model[own[0]])), rows.uncached[own]
+        columns = rows.start, rows.first, rows.last, rows.end, rows.ttft, rows.uncached, rows.open
+        served = _Served(*columns, ~np.isnan(rows.ttft)).take(of_server)
+        served.ttft[rows.model[of_server] != key[1]] = np.nan
+        if not _lengths_vary(served.uncached[~np.isnan(served.ttft)]):
+            served.uncached[:] = quantile(tokens)
+        fit, before = _fit(served), self._fits.get(key)
+        if before and (not fit or fit.line.at(tokens).mean() > 1.5 * before.line.at(tokens).mean()):
+            fit = before
+        if not fit:
+            return
+        line, rows.slots[own] = self._fits[key] = fit
+        rows.prefill[own], rows.spread[own] = line.at(tokens), line.spread
+        rows.slope[own] = line.slope if line.slope > 5 * line.slope_error else np.nan
+        most = line.slope or 2 * line.slope_error
+        rows.slope_limit[own] = np.minimum(most, line.at(tokens) / np.maximum(tokens, 1))

@@ -14,6 +14,8 @@ from llm_users.metrics.tally.columns import Columns
 WINDOW_ROWS = 50_000
 WINDOW_GAPS = 500_000
 SAMPLE_ROWS = 50_000
+_MOST_MODELS = 8
+"""Each model costs a fit, so any further ones count as one."""
 _BATCH_ROWS = 500
 _BATCH_BYTES = 1 << 18
 
@@ -23,6 +25,7 @@ class Rows(Bursts):
 
     server: Ints
     target: Ints
+    model: Ints
     stage: Floats
     measured: Mask
     served: Mask
@@ -36,6 +39,9 @@ class Rows(Bursts):
     tpot: Floats
     e2e: Floats
     """These three are known only for successes that the tester timed well."""
+    seen_ttft: Floats
+    """Of every success, as the tables count it."""
+    late: Floats
     input: Floats
     output: Floats
     cached: Floats
@@ -55,21 +61,24 @@ class Rows(Bursts):
 
 
 class Servers:
-    """Numbers the servers, and the targets whose replicas they are."""
+    """Numbers the servers, the targets whose replicas they are, and the models that they serve."""
 
     def __init__(self, config: Config) -> None:
         self.urls: list[str | None] = []
         self._config = config
-        self._known: dict[tuple[str, str | None, bool], tuple[int, int]] = {}
+        self._known: dict[tuple[str, str | None, bool, str | None], tuple[int, int, int]] = {}
         self._servers: dict[tuple[int, str | None], int] = {}
         self._targets: dict[object, int] = {}
+        self._models: dict[object, int] = {}
 
-    def of(self, record: Record) -> tuple[int, int]:
-        """The numbers of a record's server and target."""
-        key = record.scenario, record.url, record.items is None
+    def of(self, record: Record) -> tuple[int, int, int]:
+        """The numbers of a record's server, target and model."""
+        key = record.scenario, record.url, record.items is None, record.model
         return self._known.get(key) or self._known.setdefault(key, self._number(*key))
 
-    def _number(self, scenario: str, url: str | None, generates: bool) -> tuple[int, int]:
+    def _number(
+        self, scenario: str, url: str | None, generates: bool, answered: str | None
+    ) -> tuple[int, int, int]:
         config = self._config
         named = next((each for each in config.workload.scenarios if each.name == scenario), None)
         own = config.target_of(named)
@@ -80,7 +89,9 @@ class Servers:
         if (number, url) not in self._servers:
             self._servers[number, url] = len(self.urls)
             self.urls.append(url)
-        return self._servers[number, url], number
+        asked = str((named and named.model) or target.model)
+        model = self._models.setdefault((asked, answered), len(self._models))
+        return self._servers[number, url], number, min(model, _MOST_MODELS)
 
 
 def windows(batches: Iterable[Sequence[Record]], servers: Servers) -> Iterator[tuple[Rows, LongGaps]]:
@@ -129,7 +140,7 @@ def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
 def _rows(c: Columns, servers: Servers) -> tuple[Rows, LongGaps]:
     count, has_gaps = len(c.records), c.streamed & (c.gap_counts > 0)
     bursts, long_gaps = read_gaps(c, has_gaps)
-    server, target = np.array(list(map(servers.of, c.records)), np.intp).T
+    server, target, model = np.array(list(map(servers.of, c.records)), np.intp).T
 
     def if_timed_well(figure: Floats, span: Floats, spoiled: Mask | bool) -> Floats:
         return np.where(~c.ok | (c.late > np.fmax(TOUCHED_MS, span / 10)) | spoiled, np.nan, figure)
@@ -138,6 +149,7 @@ def _rows(c: Columns, servers: Servers) -> tuple[Rows, LongGaps]:
         **asdict(bursts),
         server=server,
         target=target,
+        model=model,
         stage=c.column("stage"),
         measured=c.measured & ~c.probe,
         served=c.ok | c.streamed,
@@ -149,6 +161,8 @@ def _rows(c: Columns, servers: Servers) -> tuple[Rows, LongGaps]:
         ttft=if_timed_well(c.ttft, c.ttft, bursts.held),
         tpot=if_timed_well(c.tpot, (c.last - c.first) * 1000, bursts.held),
         e2e=if_timed_well(c.e2e, c.e2e, False),
+        seen_ttft=np.where(c.ok, c.ttft, np.nan),
+        late=c.late,
         input=c.input,
         output=c.output,
         cached=c.cached,

@@ -4,14 +4,13 @@ from llm_users.metrics.finding import SilentServer
 from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.rows import Rows
 from llm_users.metrics.stats.quantiles import median
-from llm_users.metrics.summary import Summary
+from llm_users.metrics.summary import Silence
 
 LEAST_SHARE = 0.01
 LONG_S = 10.0
 
 
-def find(rows: Rows, summary: Summary) -> Candidate | None:
-    silence = summary.silence
+def find(rows: Rows, silence: Silence) -> Candidate | None:
     total, longest, part = silence.total_s, silence.longest_s, silence.share or 0
     if part < LEAST_SHARE and longest < LONG_S:
         return None

@@ -2,81 +2,109 @@
 
 import numpy as np
 
+from llm_users.datatypes.figures import label_of
 from llm_users.metrics.finding import Prefill, Waiting
 from llm_users.metrics.findings.candidate import Candidate, share, time
 from llm_users.metrics.findings.prefill import LEAST_WAIT_MS
 from llm_users.metrics.findings.rows import Rows
+from llm_users.metrics.findings.scope import Scope
 from llm_users.metrics.stats.arrays import Mask
 from llm_users.metrics.stats.quantiles import median, quantile
 from llm_users.metrics.summary import Summary
+from llm_users.text.wording import number
 
 LEAST_REQUESTS = 10
 LEAST_WAIT_SHARE = 0.25
 LONG_PREFILL_MS = 300.0
+_LEAST_SAVED = 5
+_NOTABLE = 0.02
+_REMEDIES = {
+    (True, True): "Add replicas, or raise its batch limit if it has the memory.",
+    (True, False): "A higher batch limit would shorten the wait, if it has the memory.",
+    (False, True): "Add replicas or lower the load; if the server's KV cache is full, give that more memory.",
+    (False, False): "If the server's KV cache is full, more memory for it would shorten the wait.",
+}
+"""By whether the server has fixed slots, and whether more hardware is called for."""
 
 
-def find(rows: Rows, summary: Summary) -> Candidate | None:
-    rows = rows.take(~np.isnan(rows.ttft + rows.prefill))
-    if len(rows) < LEAST_REQUESTS:
+def find(rows: Rows, scope: Scope) -> Candidate | None:
+    seen = rows.take(~np.isnan(rows.seen_ttft + rows.prefill))
+    timed = seen.take(~np.isnan(seen.ttft))
+    if len(timed) < LEAST_REQUESTS:
         return None
-    ttft, tokens = float(rows.ttft.mean()), float(rows.uncached.mean())
-    prefill = min(float(rows.prefill.mean()), ttft)
-    wait, slope = ttft - prefill, median(rows.slope)
+    ttft, of_ttft = scope.mean_ttft(rows)
+    prefill = min(float(seen.prefill.mean()), ttft)
+    # The table's mean includes time that the server did not cause.
+    most = np.where(seen.held, np.inf, seen.late * np.isnan(seen.ttft))
+    other = min(float(np.clip(seen.seen_ttft - seen.prefill, 0, most).mean()), ttft - prefill)
+    wait, slope = ttft - prefill - other, median(timed.slope)
     per_1000 = None if slope is None else 1000 * slope
-    if per_1000 is not None:
-        cost = f"{time(per_1000)} for each 1,000 uncached tokens"
-    else:
-        cost = f"at most {time(1000 * quantile(rows.slope_limit))} for each 1,000 uncached tokens"
-    split = f"Of a mean TTFT of {time(ttft)}, {time(wait)} was waiting and {time(prefill)} prefill ({cost})."
+    split = f"Of {of_ttft}, {time(wait)} was waiting and {time(prefill)} prefill"
+    split += "." if per_1000 is None else f" ({time(per_1000)} for each 1,000 uncached tokens)."
+    if other >= _NOTABLE * ttft:
+        split += " The rest was added by the tester's lateness, or on the way."
 
-    waited = rows.ttft > np.maximum(
-        rows.prefill * np.where(rows.slots, 2, np.maximum(2, 1.2 * rows.spread)),
-        rows.prefill + LEAST_WAIT_MS,
-    )
-    level = _dominates_from(rows, waited)
-    if level and wait >= LEAST_WAIT_SHARE * ttft and not _from_silence(rows, waited, summary):
-        slots = int(quantile(rows.slots))
-        where = "on a replica" if np.ptp(rows.server) else "at once"
-        text = f"{split} Waiting dominates from {level:,} requests open {where}"
-        text += _first_stage(rows, waited, summary)
-        if slots:
-            text += (
-                f"; the server runs {slots:,} at a time. "
-                "Add replicas, or raise its batch limit if it has the memory."
-            )
-        else:
-            text += (
-                ". Add replicas or lower the load; if the server's KV cache is full, give that more memory."
-            )
-        return Candidate(Waiting(text, wait, prefill, per_1000, level, slots or None), wait)
+    if queue := _queue(timed, scope, wait >= LEAST_WAIT_SHARE * (wait + prefill)):
+        level, text = queue
+        slots = int(quantile(timed.slots))
+        text += f"; the server runs {slots:,} at a time. " if slots else ". "
+        text += _REMEDIES[bool(slots), scope.calls_for_hardware(wait)]
+        return Candidate(Waiting(f"{split} {text}", wait, prefill, per_1000, level, slots or None), wait)
 
-    by_length = 0 if slope is None else slope * tokens
-    missed = summary.slo.misses["ttft_ms"] and not summary.outcome.slo_met
-    if by_length >= ttft / 2 and (by_length >= LONG_PREFILL_MS or missed):
+    by_length = float(np.nan_to_num(timed.slope * timed.uncached).mean())
+    if by_length >= ttft / 2 and (by_length >= LONG_PREFILL_MS or scope.missed_bound("ttft_ms")):
+        more = " Or give prefill more GPUs." if scope.calls_for_hardware(by_length) else ""
         text = (
             f"Long prompts make TTFT: {share(min(by_length / ttft, 1))} of it grows with their length, "
-            f"{tokens:,.0f} uncached tokens on average. {split} "
-            "Shorten the prompts, put what they share first so that it is cached, or give prefill more GPUs."
+            f"{timed.uncached.mean():,.0f} uncached tokens on average. {split} "
+            f"Shorten the prompts, or put what they share first so that it is cached.{more}"
         )
         # Prefill is work that has to be done, so it is listed after any time that was wasted.
         return Candidate(Prefill(text, wait, prefill, per_1000), 0)
     return None
 
 
-def _dominates_from(rows: Rows, waited: Mask) -> int | None:
-    """The number of open requests that best separates those that mostly waited from those that did not."""
+def _queue(rows: Rows, scope: Scope, large: bool) -> tuple[int, str] | None:
+    """From how many open requests they wait, and in words. `large` says that it is much of the mean TTFT.
+
+    Just over its capacity a server misses a bound on the tail, while the mean request hardly waits.
+    """
+    usual = rows.prefill * np.where(rows.slots, 1, 1.2 * rows.spread)
+    waited = rows.ttft > np.maximum(usual, rows.prefill + LEAST_WAIT_MS)
+    mostly = waited & (rows.ttft > 2 * rows.prefill)
+    if large and (level := _waits_from(rows, mostly, 0.05 * len(rows))):
+        waited, text = mostly, "Waiting dominates"
+    elif (cause := _cause_of_miss(rows, waited, scope)) and (level := _waits_from(rows, waited, 0)):
+        text = f"{cause} Requests wait"
+    else:
+        return None
+    # Requests pile up while a server is silent, and that is no lack of capacity.
+    if waited.mean() < 3 * (scope.silence.share or 0):
+        return None
+    text += f" from {level:,} requests open {'on a replica' if np.ptp(rows.server) else 'at once'}"
+    return level, text + (_first_stage(rows, waited, scope.summary) if scope.whole else "")
+
+
+def _cause_of_miss(rows: Rows, waited: Mask, scope: Scope) -> str | None:
+    for figure, times in (("ttft_ms", rows.ttft), ("e2e_ms", rows.e2e)):
+        if bound := scope.missed_bound(figure):
+            over = times > bound
+            saved = over & waited & (times - (rows.ttft - rows.prefill) <= bound)
+            if saved.sum() >= max(_LEAST_SAVED, LEAST_WAIT_SHARE * over.sum()):
+                return (
+                    f"Without waiting, {share(saved.sum() / over.sum())} of the requests with "
+                    f"{label_of(figure)} over {number(bound)} ms would have been within it."
+                )
+    return None
+
+
+def _waits_from(rows: Rows, waited: Mask, least: float) -> int | None:
+    """The number of open requests that best separates those that waited from those that did not."""
     hits = np.cumsum(np.bincount(rows.open, waited)[::-1])[::-1]
     totals = np.cumsum(np.bincount(rows.open)[::-1])[::-1]
     gain = 2 * hits - totals
     level = int(np.flatnonzero(gain == gain.max())[-1])
-    enough = hits[level] >= max(LEAST_REQUESTS, 0.05 * len(rows)) and hits[level] >= 0.6 * totals[level]
-    return level if enough else None
-
-
-def _from_silence(rows: Rows, waited: Mask, summary: Summary) -> bool:
-    """Requests pile up while a server is silent, and that is no lack of capacity."""
-    silent = summary.silence.share or 0
-    return bool(silent and waited.mean() < 3 * silent)
+    return level if hits[level] >= max(LEAST_REQUESTS, least, 0.6 * totals[level]) else None
 
 
 def _first_stage(rows: Rows, waited: Mask, summary: Summary) -> str:
