@@ -20,7 +20,7 @@ def load_parser(command: str, file_required: bool) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--out", metavar="DIR", help="where to write the results (results/<timestamp>)")
     add("--url", help="the server; the same as --set target.url=URL")
-    add("--api", help="the server's API; the same as --set target.api=API")
+    add("--api", help="the server's API, else found from it; the same as --set target.api=API")
     add("--label", help="names the run in every report; the same as --set label=LABEL")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, as in load.users=8")
     add("--processes", metavar="N", help="send from N processes; -1 for one a core")

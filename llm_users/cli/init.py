@@ -4,13 +4,12 @@ import sys
 import textwrap
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from llm_users.cli import command_parser
 from llm_users.clients import ServerInfo, check_server
-from llm_users.clients.apis.triton.checks import WrongBackendError
-from llm_users.clients.detect import TRITON_APIS, detect_apis
+from llm_users.clients.detect import TRITON_APIS, detect_api
 from llm_users.config import Target, can_use, load_config, parse_setting
+from llm_users.config.target import AUTO
 from llm_users.config.yaml_text import write_yaml
 from llm_users.datatypes.api import api_names
 from llm_users.errors import Exit, InputError
@@ -72,10 +71,11 @@ def main(argv: list[str]) -> int:
         raise InputError(f"init sets only keys of target. Write {other[0]} in {CONFIG} afterwards.")
 
     if "target.url" in settings:
-        target, server = _ask(settings)
+        target = load_config(None, settings, detect=_detect).target
+        server = check_server(target, _tell)
     else:
         usual = "grpc://localhost:8001" if args.api in TRITON_APIS else "http://localhost:8080"
-        target, server = _target(settings | {"target.url": usual}), ServerInfo()
+        target, server = load_config(None, settings | {"target.url": usual}).target, ServerInfo()
     for warning in server.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
 
@@ -89,33 +89,14 @@ def main(argv: list[str]) -> int:
     return Exit.OK
 
 
-def _target(settings: dict[str, Any]) -> Target:
-    return load_config(None, settings).target
+def _tell(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
-def _check(target: Target) -> ServerInfo:
-    return check_server(target, lambda text: print(text, file=sys.stderr))
-
-
-def _ask(settings: dict[str, Any]) -> tuple[Target, ServerInfo]:
-    """The target, with the first API that the server turns out to speak."""
-    apis: tuple[str, ...]
-    if "target.api" in settings:
-        apis = (settings["target.api"],)
-    elif str(settings["target.url"]).lower().startswith(("grpc://", "grpcs://")):
-        apis = TRITON_APIS
-    else:
-        _check(_target(settings))  # Explains a dead URL, and waits for a server that is waking.
-        apis = detect_apis(_target(settings))
-    errors = []
-    for api in apis:
-        target = _target(settings | {"target.api": api})
-        try:
-            return target, _check(target)
-        except InputError as error:
-            errors.append(error)
-    # That Triton's model suits some other API is the least useful thing to say.
-    raise min(errors, key=lambda error: isinstance(error, WrongBackendError))
+def _detect(_name: str, target: Target) -> str:
+    """TGI has OpenAI's routes too, and a new config gets those where the URL points at them."""
+    api = detect_api(target, _tell)
+    return "openai-chat" if api == "tgi" and target.url.rstrip("/").endswith("/v1") else api
 
 
 def _config_text(name: Path, target: Target, server: ServerInfo) -> str:
@@ -124,6 +105,8 @@ def _config_text(name: Path, target: Target, server: ServerInfo) -> str:
     keys = {"api": target.api, "url": target.url} | named | given
     lines = write_yaml(keys).splitlines()
     lines += [f"# {key}: {hint}" for key, hint in _TARGET_HINTS.items() if key not in keys]
+    if target.api == AUTO:  # With no server to ask, the workload is one that any text model takes.
+        target = target.model_copy(update={"api": "tgi"})
 
     total = server.max_total_tokens
     output = (max(1, min(150, total // 4)) if total else 150) if can_use(target, "output_tokens") else 0
@@ -145,7 +128,9 @@ def _config_text(name: Path, target: Target, server: ServerInfo) -> str:
     }
     return _TEXT.format(
         name=name,
-        apis=textwrap.indent(textwrap.fill(", ".join(api_names()), 96, break_on_hyphens=False), "  # "),
+        apis=textwrap.indent(
+            textwrap.fill(", ".join([AUTO, *api_names()]), 96, break_on_hyphens=False), "  # "
+        ),
         workload="\n".join(f"  {line}" for key, line in workload.items() if can_use(target, key)),
         target="\n".join(f"  {line}" for line in lines),
         limits=f"\n  # The server takes up to {stated}." if stated else "",

@@ -10,13 +10,14 @@ from itertools import islice
 from typing import Any
 
 from llm_users.cli import command_parser
+from llm_users.clients.detect import apis_in_url
 from llm_users.clients.media_parts import audio_format, image_url
-from llm_users.config import Config, load_config, parse_setting
+from llm_users.config import Config, Target, load_config, parse_setting
 from llm_users.datatypes.conversation import Conversation, Parallel, Wait
 from llm_users.datatypes.messages import Message, media_kind, media_parts, text_of
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import DEFAULT_SCENARIO, Request
-from llm_users.errors import Exit
+from llm_users.errors import Exit, InputError
 from llm_users.text.safe import one_line, printable
 from llm_users.workload import Job, Source, Tokenizer, Writer, load_tokenizer
 from llm_users.workload.layout import SEPARATOR
@@ -24,6 +25,8 @@ from llm_users.workload.random_text import RandomText
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_LINES = 8
+_STAND_INS = ("tgi", "openai-chat", "openai-embeddings", "triton-hf", "triton-vllm")
+"""Tried in turn for `api: auto`, until one takes the config."""
 
 
 def main(argv: list[str]) -> int:
@@ -35,14 +38,15 @@ def main(argv: list[str]) -> int:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the config"
     )
     args = parser.parse_args(argv)
-    # No server is asked, so a config need not name one.
-    defaults = {"target.url": "http://localhost:8080"}
-    config = load_config(args.file, dict(map(parse_setting, args.set)), defaults)
-    if config.workload.salt is None:
-        salted = config.workload.model_copy(update={"salt": secrets.randbits(48)})
-        config = config.model_copy(update={"workload": salted})
-    tokenizer = load_tokenizer(config.tokenizer, config.target.model)
-    source = Source(config, tokenizer)
+    settings, errors = dict(map(parse_setting, args.set)), []
+    for stand_in in _STAND_INS:
+        try:
+            config, tokenizer, source = _load(args.file, settings, stand_in)
+            break
+        except InputError as error:
+            errors.append(error)
+    else:
+        raise errors[1]  # Chat takes the most, so its error is the least likely to be the stand-in's fault.
     for number, row in enumerate(islice(_requests(config, tokenizer, source), args.n), 1):
         print(json.dumps(row) if args.jsonl else _readable(number, row, tokenizer.exact))
     for note in tokenizer.notes:
@@ -50,6 +54,31 @@ def main(argv: list[str]) -> int:
     for warning in (*tokenizer.warnings, *source.warnings):
         print(f"warning: {printable(warning)}", file=sys.stderr)
     return Exit.OK
+
+
+def _load(file: str | None, settings: dict[str, Any], stand_in: str) -> tuple[Config, Tokenizer, Source]:
+    """No server is asked, so a config need not name one, and `stand_in` takes the place of `api: auto`."""
+    defaults, assumed = {"target.url": "http://localhost:8080"}, {}
+    batched = {
+        each.target or "" for each in load_config(file, settings, defaults).workload.scenarios if each.batch
+    }
+
+    def assume(name: str, target: Target) -> str:
+        wanted = "openai-embeddings" if name in batched else stand_in
+        possible = apis_in_url(target) if target.preflight else ("tgi",)
+        assumed[name] = possible[0] if possible and wanted not in possible else wanted
+        return assumed[name]
+
+    config = load_config(file, settings, defaults, detect=assume)
+    if config.workload.salt is None:
+        salted = config.workload.model_copy(update={"salt": secrets.randbits(48)})
+        config = config.model_copy(update={"workload": salted})
+    tokenizer = load_tokenizer(config.tokenizer, config.target.model)
+    source = Source(config, tokenizer)
+    if assumed:
+        apis = " and ".join(dict.fromkeys(assumed.values()))
+        print(f"No server is asked, so these are for {apis}. Set target.api for another.", file=sys.stderr)
+    return config, tokenizer, source
 
 
 def _positive(text: str) -> int:

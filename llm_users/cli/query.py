@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from llm_users.cli import command_parser
@@ -43,7 +44,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.allow_abbrev = True  # As in NeMo's script.
     add = parser.add_argument
     add("-u", "--url", help=f"the server; a bare host is Triton's HTTP port, 8000 (default: {NEMO_URL})")
-    add("-mn", "--model_name", help="the model's name on the server (required, unless --api is another)")
+    add(
+        "-mn",
+        "--model_name",
+        help="the model's name on the server (required without --url)",
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("-p", "--prompt", help="the prompt")
     source.add_argument("-pf", "--prompt_file", help="a file that holds the prompt")
@@ -56,19 +61,22 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     add("-ol", "--output_logits", action="store_true", help="return the logits too")
     add("-os", "--output_scores", action="store_true", help="return the scores too")
-    add("--api", default=NEMO, help="stream from another API, such as openai-chat, and print TTFT and TPOT")
+    add("--api", help="the server's API, else found from it; any but NeMo's prints TTFT and TPOT")
     add("--api-key-env", metavar="NAME", help="the environment variable that holds the server's key")
     add("--ca-file", metavar="FILE", help="a PEM file of the certificates to trust")
     add("--json", action="store_true", help="print JSON, with timings")
     args = parser.parse_args(argv)
-    if (api := find_api(args.api)) is None or not _answers_prompts(api):
+    needs_nemo = args.url is None or args.output_logits or args.output_scores
+    if args.api in (None, "auto"):
+        args.api = NEMO if needs_nemo else None
+    if args.api is not None and not _answers_prompts(find_api(args.api)):
         names = ", ".join(name for name in api_names() if _answers_prompts(find_api(name)))
         parser.error(f"--api must be one that answers a prompt with text: {names}")
     if args.api == NEMO and not args.model_name:
         parser.error("the following arguments are required: -mn/--model_name")
     if args.api != NEMO and (args.output_logits or args.output_scores):
         parser.error(f"only NeMo's model returns logits and scores; remove -ol and -os, or --api {args.api}")
-    if args.url is None and api.default_port is None:
+    if args.url is None and (find_api(args.api) or Api()).default_port is None:
         parser.error(f"--api {args.api} needs -u/--url")
     if args.max_output_len < 1:
         parser.error("-mol/--max_output_len must be at least 1")
@@ -95,7 +103,8 @@ def main(argv: list[str]) -> int:
     fields = {name: getattr(args, name) for name in ("api", "url", "api_key_env", "ca_file")}
     fields |= {"model": args.model_name, "ready_timeout": args.init_timeout}
     try:
-        if args.api == NEMO:
+        fields |= {} if args.api else _detect(fields)
+        if fields["api"] == NEMO:
             _ask_nemo(query_target(fields), prompt, NEMO_SAMPLING | typed, args)
         else:
             _stream(query_target(fields | {"params": typed}), prompt, args)
@@ -107,6 +116,25 @@ def main(argv: list[str]) -> int:
         _tell(f"error: {error}")
         return Exit.FELL_SHORT
     return Exit.OK
+
+
+def _detect(fields: dict[str, Any]) -> dict[str, str]:
+    """The API, and the URL at which it was found: NeMo's rule for the port may have been applied."""
+    from llm_users.clients.detect import detect_api
+    from llm_users.clients.query import query_target
+
+    api, as_nemo = NEMO, fields["model"] or "://" not in fields["url"]
+    target = query_target(fields | {"api": NEMO if as_nemo else None})
+    if fields["model"]:  # These are the flags of NeMo's script, which expects Triton and waits for it itself.
+        with suppress(InputError):
+            api = detect_api(target.model_copy(update={"ready_timeout": 0}), expects_triton=True)
+    else:
+        api = detect_api(target, _tell)
+    if not _answers_prompts(find_api(api)):
+        raise InputError(f"The server speaks {api}, which answers no prompt. Test it with `llm-users run`.")
+    if api != NEMO:
+        _tell(f"The API is {api} (found from the server).")
+    return {"api": api, "url": target.urls_with_secrets[0]}
 
 
 def _with_flags(error: InputError) -> InputError:

@@ -84,6 +84,9 @@ class Adapter(Api):
         """Where requests go, unless `target.path` is set."""
         return _under_prefix(target, self.route) if self.route else target_address(target).path
 
+    def request_path(self, target: Target) -> str:
+        return self.full_path(target) if target.path is None else _under_prefix(target, target.path)
+
     def headers(self, target: Target) -> dict[str, str]:
         """The API's own headers, for requests and checks alike."""
         return {}
@@ -97,8 +100,7 @@ class Adapter(Api):
         return {}
 
     def destination(self, target: Target, server: ServerInfo) -> Destination:
-        path = self.full_path(target) if target.path is None else _under_prefix(target, target.path)
-        model = target.model or server.model
+        path, model = self.request_path(target), target.model or server.model
         return Destination(target, path, model, credentials(target).params, self.headers(target))
 
     def transport(self, target: Target, server: ServerInfo) -> Transport:

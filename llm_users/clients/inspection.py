@@ -53,12 +53,16 @@ class Page(NoStream):
 
 
 def get(
-    target: Target, address: Address, timeout: float | None = None, headers: Mapping[str, str] = {}
+    target: Target,
+    address: Address,
+    timeout: float | None = None,
+    headers: Mapping[str, str] = {},
+    post: bytes | None = None,
 ) -> tuple[int, bytes]:
-    """GET with the target's TLS settings. Credentials go to the target's own host alone. Raises Failure."""
+    """GET, or POST `post`. Credentials go to the target's own host alone. Raises Failure."""
     own, page = target_address(target), Page()
     trusted = address.host == own.host and (address.tls or not own.tls)
-    call = HttpCall(address.path, None, page, headers=headers, on_status=page.keep)
+    call = HttpCall(address.path, post, page, headers=headers, on_status=page.keep)
     ask_once(target, http_pool(target, address, lambda *_: call, anonymous=not trusted), timeout, address.url)
     return page.status, page.body
 
@@ -113,42 +117,46 @@ class ServerInspector:
     def __init__(self, target: Target, progress: Progress, headers: Mapping[str, str] = {}) -> None:
         self.target, self.progress, self._headers = target, progress, headers
         self.warnings: list[str] = []
-        self.ready = False
+        self.ready = self.has_answered = self.timed_out = False
+        self.refusal: tuple[int, str] | None = None
+        """The status and the words of the latest 401 or 403."""
         self._address = target_address(target)
         self._waking = (502, 503) if self._address.host.endswith(".huggingface.cloud") else (503,)
-        self._reached = self._timed_out = False
+        self._reached = False
 
     def first_page(self, path: str, key: str, health: str) -> WireObject:
         """The JSON object that says what the server serves, or an empty one. A 503 is waited out.
 
         `health` is asked only if the page has no `key`, as some servers generate text to answer it.
         """
-        status, body = self._get(path, waits=True)
+        status, body = self.ask(path, waits=True)
         found = json_object(status, body)
         if status == 401:
             refusal = f"{self._address.origin}{path} answered 401, so the first requests may be refused too"
             self.warnings.append(str(key_refused(self.target, refusal, error_words(body))))
         elif not found.get(key):
-            self.ready = self._get(health, waits=True)[0] == 200
+            self.ready = self.ask(health, waits=True)[0] == 200
         return found
 
-    def json(self, path: str, query: str = "") -> WireObject:
+    def json(self, path: str, query: str = "", waits: bool = False) -> WireObject:
         """The page's JSON object, or an empty one. `query` is added to that of the target's URL."""
-        return json_object(*self._get(path, query=query))
+        return json_object(*self.ask(path, waits, query))
 
     def metrics_url(self, *paths: str) -> str | None:
         """The URL of the first path with Prometheus text, unless the user has named one."""
         for path in paths if self.target.metrics_url is None else ():
-            status, body = self._get(path)
+            status, body = self.ask(path)
             if 300 <= status < 400:
-                status, body = self._get(path := f"{path}/")
+                status, body = self.ask(path := f"{path}/")
             if status == 200 and any(
                 line.startswith(_PROMETHEUS_LINES) for line in body[:65536].splitlines()
             ):
                 return self._address.origin + path
         return None
 
-    def _get(self, path: str, waits: bool = False, query: str = "") -> tuple[int, bytes]:
+    def ask(
+        self, path: str, waits: bool = False, query: str = "", post: bytes | None = None
+    ) -> tuple[int, bytes]:
         """The status is 0 where there was no answer. A server that was never reached raises Failure."""
         status, body, address = 0, b"", self._address._replace(path=path)
         if query:
@@ -157,20 +165,24 @@ class ServerInspector:
         def not_ready() -> str | None:
             nonlocal status, body
             try:
-                status, body = get(self.target, address, headers=self._headers)
+                status, body = get(self.target, address, headers=self._headers, post=post)
+                self.timed_out = False
             except Failure as failure:
                 if status in self._waking:
                     return failure.message  # It may restart as it wakes.
                 if not self._reached and failure.name not in NO_ANSWER:
                     raise
-                self._timed_out = failure.name == failures.TIMEOUT
+                self.timed_out = failure.name == failures.TIMEOUT
             self._reached = True
             if not (waits and status in self._waking):
                 return None
             return f"status {status}, {one_line(scrubber(self.target)(error_words(body)), 120)}".strip(", ")
 
-        if not self._timed_out:
+        if post or not self.timed_out:  # A server whose pages hang may yet take requests.
             wait_until_ready(self.target, self.progress, not_ready)
+        self.has_answered |= status > 0
+        if status in (401, 403):
+            self.refusal = status, error_words(body)
         if status == 407:
             raise InputError("The proxy answered 407. Put user:password@ in its URL, or use NO_PROXY.")
         return status, body

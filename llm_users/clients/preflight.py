@@ -1,6 +1,8 @@
 """Looking at a server without generating anything: before a run, and for its metrics during one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 from msgspec.structs import replace
@@ -22,24 +24,9 @@ def check_server(target: Target, progress: Progress = lambda _: None) -> ServerI
 
     `progress` is told only of waits for a server that is not ready.
     """
-    scrub = scrubber(target)
-
-    def clean(text: str) -> str:
-        return one_line(scrub(text), 1000)
-
-    def tell(wait: Waiting) -> None:
-        progress(Waiting(wait.time, clean(wait.reason)))
-
-    try:
+    with explained(target, progress) as tell:
         found = {each.url: _check(each, tell) for each in target.replicas}
-    except Failure as failure:
-        cause = clean(failure.cause.rstrip(".") + ".")
-        if failure.name in (failures.CONNECT_FAILED, failures.BAD_REPLY, *NO_ANSWER):
-            fix = "Check target.url, and that the server is running."
-            raise InputError(cause, fix, key="target.url") from None
-        raise InputError(cause, failure.fix) from None
-    except InputError as error:
-        raise error.reworded(clean) from None
+    scrub, clean = scrubber(target), partial(_clean, target)
     server = _merge(found)
     if target.metrics_url is not None:
         server.metrics_urls = {target.url: target.metrics_url} if target.metrics_url else {}
@@ -49,6 +36,26 @@ def check_server(target: Target, progress: Progress = lambda _: None) -> ServerI
         server.model, server.exact_model = clean(server.model) or None, server.model
     server.tokenizer_hint = server.tokenizer_hint and scrub(server.tokenizer_hint)
     return server
+
+
+@contextmanager
+def explained(target: Target, progress: Progress) -> Iterator[Progress]:
+    """Turns a Failure into an InputError, and takes secrets out of errors and out of `progress`."""
+    clean = partial(_clean, target)
+    try:
+        yield lambda wait: progress(Waiting(wait.time, clean(wait.reason)))
+    except Failure as failure:
+        cause = clean(failure.cause.rstrip(".") + ".")
+        if failure.name in (failures.CONNECT_FAILED, failures.BAD_REPLY, *NO_ANSWER):
+            fix = "Check target.url, and that the server is running."
+            raise InputError(cause, fix, key="target.url") from None
+        raise InputError(cause, failure.fix) from None
+    except InputError as error:
+        raise error.reworded(clean) from None
+
+
+def _clean(target: Target, text: str) -> str:
+    return one_line(scrubber(target)(text), 1000)
 
 
 def fetch(target: Target, url: str, timeout: float) -> tuple[int, bytes]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from llm_users.config.explain import KNOWN_KEYS, Origins, dotted, explain
 from llm_users.config.moved_files import digest_comments, locate
 from llm_users.config.schema import Config
-from llm_users.config.target import ANY_API
+from llm_users.config.target import ANY_API, AUTO, Target
 from llm_users.config.values import Key
 from llm_users.config.yaml_text import Document, YamlError, read_yaml, write_yaml
 from llm_users.datatypes.untyped import UserData
@@ -22,6 +22,9 @@ from llm_users.text.decoding import TextFile
 
 _FREE_FORM = ("params", "headers", "tools", "json_schema")
 
+Detect = Callable[[str, Target], str]
+"""Gives the API of a target, from its name under `targets` ("" for `target`) and its settings."""
+
 
 def load_config(
     path: str | Path | None,
@@ -29,12 +32,14 @@ def load_config(
     defaults: UserData | None = None,
     *,
     any_api: bool = False,
+    detect: Detect | None = None,
 ) -> Config:
     """Read `path`, with `overrides` laid over it and `defaults` under it. Both have dotted keys.
 
     An override of None removes its key, but inside `params` it is a null, as it is in the file.
     `any_api` is for a stored config, whose API may be one that only its locustfile knew.
     Such a config is only shown, so the files that it names are not looked for.
+    With `detect`, each `api: auto` is replaced, and the config is checked against the APIs that it gives.
     """
     document, text = (Document({}, {}), "") if path is None else _read(Path(path))
     origins = Origins(path, document.lines)
@@ -56,9 +61,19 @@ def load_config(
             if path and not any_api and _find(document.data, key) == str(file):  # No setting has replaced it.
                 _put(data, key, str(locate(file, dotted(key), text, Path(path).absolute().parent)))
         _resolve_paths(data, origins)
-        return Config.model_validate(data, context=context)
+        config = Config.model_validate(data, context=context)
+        return Config.model_validate(_with_apis(data, config, detect)) if detect else config
     except ValidationError as error:
         raise explain(error, origins) from None
+
+
+def _with_apis(data: UserData, config: Config, detect: Detect) -> UserData:
+    sections = [data["target"], *data.get("targets", {}).values()]
+    for section, (name, target) in zip(sections, [("", config.target), *config.targets.items()], strict=True):
+        if target.api == AUTO:
+            # The URLs that were asked are kept, as Triton's APIs would give a bare host another port.
+            section |= {"api": detect(name, target), "url": target.urls_with_secrets}
+    return data
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:

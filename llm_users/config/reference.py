@@ -10,6 +10,7 @@ from llm_users import limits
 from llm_users.config.explain import sections_in
 from llm_users.config.lengths import DISTRIBUTIONS
 from llm_users.config.schema import Config
+from llm_users.config.target import AUTO
 from llm_users.config.values import Section
 from llm_users.config.workload import IN_PLACE, Scenario
 from llm_users.datatypes.api import api_names
@@ -37,7 +38,7 @@ def json_schema() -> WireObject:
         strict = sections[section]["properties"][key]
         about = strict.pop("description")
         sections[section]["properties"][key] = {"anyOf": [strict, spelling], "description": about}
-    sections["Target"]["properties"]["api"]["anyOf"] = [{"enum": api_names()}, {"type": "string"}]
+    sections["Target"]["properties"]["api"]["anyOf"] = [{"enum": [AUTO, *api_names()]}, {"type": "string"}]
     for key in ("users", "rate"):
         forms = sections["Load"]["properties"][key]["anyOf"]
         forms.append({"type": "array", "items": forms[0]})

@@ -26,6 +26,7 @@ from llm_users.config.http_values import (
     to_url,
     to_variable,
 )
+from llm_users.config.literals import restore
 from llm_users.config.values import (
     WORD,
     Name,
@@ -41,6 +42,8 @@ from llm_users.config.values import (
 from llm_users.datatypes.api import Api, api_names, find_api
 from llm_users.limits import REPLICAS
 
+AUTO = "auto"
+"""As `api`: it is yet to be found from the server, and the checks that depend on it wait for that."""
 ANY_API = "any API"
 """As a key of pydantic's context: the config is only read, so its API need not be installed."""
 
@@ -50,24 +53,26 @@ _URLS = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items":
 
 def _known_api(written: str, info: ValidationInfo) -> str:
     for name in (written, to_word(written)):
-        if find_api(name):
+        if name == AUTO or find_api(name):
             return name
     if ANY_API in (info.context or ()):
         return written
     near = difflib.get_close_matches(to_word(written[:40]), api_names(), 1)
     hint = f"did you mean {near[0]}?" if near else "for an HttpApi of your own, add its file with -f"
-    raise Problem(f"must be one of {', '.join(api_names())}; {hint}")
+    raise Problem(f"must be one of {', '.join(api_names())}, or auto; {hint}")
 
 
 class Target(Section):
     """The server, and how to speak to it."""
 
     api: Annotated[Name, AfterValidator(_known_api)] = Field(
-        default="tgi", description="What the server speaks, or the name of your own `HttpApi`."
+        default=AUTO,
+        description="What the server speaks, or the name of your own `HttpApi`. "
+        "`auto` [asks the server](servers.md#finding-the-api).",
     )
     url: Annotated[str, _URLS] = Field(
         description="The server, with any path prefix, or a list of its replicas. Triton also takes "
-        "`grpc://` and `grpcs://`, and a bare host is its HTTP port, 8000."
+        "`grpc://` and `grpcs://`; where `api` names it, a bare host is its HTTP port, 8000."
     )
     path: Annotated[str, BeforeValidator(to_route)] | None = Field(
         default=None, description="The route exactly as written, in place of the API's own."
@@ -127,8 +132,8 @@ class Target(Section):
 
     @property
     def description(self) -> Api:
-        """What the API can do."""
-        return find_api(self.api) or Api()
+        """What the API can do. For `auto` it is TGI's, which a run takes where it may not ask."""
+        return find_api("tgi" if self.api == AUTO else self.api) or Api()
 
     @property
     def streams(self) -> bool:
@@ -138,6 +143,10 @@ class Target(Section):
     def urls(self) -> list[str]:
         """One for each replica. `url` is the first."""
         return [self.url, *self._more_urls]
+
+    @property
+    def urls_with_secrets(self) -> list[str]:
+        return [restore(url, self._literals) for url in self.urls]
 
     @property
     def replicas(self) -> list[Self]:
@@ -161,7 +170,8 @@ class Target(Section):
     @model_validator(mode="after")
     def _check_protocol(self) -> Self:
         grpc, api = self.url.startswith("grpc"), self.description
-        if grpc and not api.grpc:
+        is_known = self.api != AUTO
+        if is_known and grpc and not api.grpc:
             speakers = ", ".join(name for name in api_names() if (find_api(name) or Api()).grpc)
             raise Problem(
                 f"is gRPC, which `api: {self.api}` does not speak; use http://, "
@@ -173,9 +183,9 @@ class Target(Section):
             raise Problem("is a route of HTTP, which gRPC and `client: stock` do not take; remove it", "path")
         if self.ttft_probe and not api.has_output:
             raise Problem(f"is for generated text, which {self.api} does not give; remove it", "ttft_probe")
-        if self.client == "stock" and not (api.stock and grpc == api.grpc):
+        if is_known and self.client == "stock" and not (api.stock and grpc == api.grpc):
             raise Problem("can be `stock` only for tgi, and for Triton over grpc://; remove it", "client")
-        if self.ttft_probe and self.streams:
+        if is_known and self.ttft_probe and self.streams:
             raise Problem(
                 "is for replies that are not streamed; here TTFT is measured, so remove it", "ttft_probe"
             )

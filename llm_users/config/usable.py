@@ -23,7 +23,8 @@ ESSENTIAL_KEYS = ("tools", "images", "audio", "batch", "checks")
 
 def can_use(target: Target, key: str) -> bool:
     """Whether a key of `workload` means anything to the target's API."""
-    api = find_api(target.api)  # None in a stored run whose API is not installed, which was checked then.
+    # None for `auto`, which is checked once found, and for a stored run's API that is not installed.
+    api = find_api(target.api)
     return key not in _NEEDS or api is None or _NEEDS[key](api)
 
 

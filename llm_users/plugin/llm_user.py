@@ -23,7 +23,7 @@ _LOCKS: WeakValueDictionary[int, Semaphore] = WeakValueDictionary()
 
 
 class LLMUser(User):
-    """A user of whichever API `target.api` names. With no task of its own, it runs the workload."""
+    """A user of any API: `target.api`, else the server's. With no task of its own, it runs the workload."""
 
     abstract = True
     client: UserClient

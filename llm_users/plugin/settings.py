@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Protocol
 
 from llm_users.config import Config, Stage, load_config
 from llm_users.config.load import DEFAULT_DURATION
+from llm_users.config.loading import Detect
+from llm_users.config.target import AUTO
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError
 
@@ -54,8 +56,13 @@ class Settings:
     def names_a_server(self) -> bool:
         return bool(self.file or self.overrides.get("target.url") or any(self.hosts.values()))
 
-    def configs(self, classes: Sequence[UserClass], shaped: bool = False) -> dict[str, Config]:
-        """A config for each class. They differ in API and URL at most, and the run uses the first."""
+    def configs(
+        self, classes: Sequence[UserClass], shaped: bool = False, detect: Detect | None = None
+    ) -> dict[str, Config]:
+        """A config for each class. They differ in API and URL at most, and the run uses the first.
+
+        Without `detect`, no server is asked, and an API may be left as `auto`.
+        """
         if not self.names_a_server:
             raise InputError(
                 "no server was named. Give a config (llm-users run FILE, or locust --llm-config FILE) "
@@ -63,7 +70,8 @@ class Settings:
                 key="target.url",
             )
         return {
-            each.__name__: self._with_locust_flags(self._for_class(each, classes), shaped) for each in classes
+            each.__name__: self._with_locust_flags(self._for_class(each, classes, detect=detect), shaped)
+            for each in classes
         }
 
     def as_written(self, classes: Sequence[UserClass], default_url: str) -> Config:
@@ -71,23 +79,27 @@ class Settings:
         return self._for_class(classes[0], classes, default_url)
 
     def _for_class(
-        self, user_class: UserClass, classes: Sequence[UserClass], url: str | None = None
+        self,
+        user_class: UserClass,
+        classes: Sequence[UserClass],
+        url: str | None = None,
+        detect: Detect | None = None,
     ) -> Config:
         name, apis = user_class.__name__, user_class._apis
         overrides = (
             {"target.url": host, **self.overrides} if (host := self.hosts.get(name)) else self.overrides
         )
         defaults = {"target.url": url, "search.over": "rate" if self.search else None}
-        config = load_config(self.file, overrides, {**defaults, "target.api": next(iter(apis), None)})
-        if not apis or config.target.api in apis:
-            return config
-        if not any(not each._apis or config.target.api in each._apis for each in classes):
-            raise InputError(
-                f"target.api is {config.target.api}, but {name} speaks {' or '.join(apis)}. "
-                f"Change target.api, or derive {name} from LLMUser, which speaks any.",
-                key="target.api",
-            )
-        return load_config(self.file, {**overrides, "target.api": apis[0]}, defaults)
+        if apis:
+            api = load_config(self.file, overrides, {**defaults, "target.api": apis[0]}).target.api
+            if api != AUTO and not any(not each._apis or api in each._apis for each in classes):
+                raise InputError(
+                    f"target.api is {api}, but {name} speaks {' or '.join(apis)}. "
+                    f"Change target.api, or derive {name} from LLMUser, which speaks any.",
+                    key="target.api",
+                )
+            overrides = {**overrides, "target.api": api if api in apis else apis[0]}
+        return load_config(self.file, overrides, defaults, detect=detect)
 
     def _with_locust_flags(self, config: Config, shaped: bool) -> Config:
         """Lay Locust's flags and the defaults over `load`."""

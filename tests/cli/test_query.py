@@ -80,7 +80,7 @@ def test_a_prompt_file_is_sent_whole(query, sim, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("-p x", "--model_name"),
+        ("--api triton-hf -p x", "--model_name"),
         ("-mn hf", "--prompt"),
         ("-mn hf -p x -pf y", "not allowed"),
         ("-mn hf -pf missing.txt", "missing.txt"),
@@ -88,7 +88,7 @@ def test_a_prompt_file_is_sent_whole(query, sim, tmp_path, encoding):
         ("-mn hf -p x -t nan", "--temperature"),
         ("-mn hf -p x -it -1", "--init_timeout"),
         ("-mn hff -p x", "Did you mean hf?"),
-        ("-mn vllm -p x", "Set --api to triton-vllm"),
+        ("--api triton-hf -mn vllm -p x", "Set --api to triton-vllm"),
         ("--api tgi -p x -ol", "only NeMo"),
     ],
 )
@@ -96,6 +96,17 @@ def test_bad_input_gives_status_2_and_the_fix(query, sim, flags, words):
     status, out, err = query("-u", sim.url, *flags.split())
     assert (status, out) == (2, "")
     assert words in err
+
+
+def test_the_api_is_found_and_a_models_name_means_triton_where_there_is_one(query, sim):
+    for flags, api in ([], "tgi"), (["-mn", "vllm"], "triton-vllm"):
+        status, _, err = query("-u", sim.url, *flags, "-p", "x", "-mol", 2)
+        assert (status, sim.log()[-1]["api"]) == (0, api)
+        assert f"The API is {api}" in err
+    pages = {"/v1/models": response(200, {"data": [{"id": "m"}]})}
+    with Mock(stream(chat("Hi"), chat(finish="stop"), DONE), pages) as mock:
+        assert query("-u", mock.url, "-mn", "m", "-p", "x")[0] == 0
+    assert [seen.path for seen in mock.posts] == ["/v1/chat/completions"]
 
 
 def test_a_server_error_gives_status_1(query, url):

@@ -5,7 +5,7 @@ from llm_users.config import SLO, Bin, Choice, Config, Empirical, Lognormal, Nor
 
 def test_defaults(load):
     config = load("")
-    assert (config.target.api, config.target.streams, config.target.timeout) == ("tgi", True, 600)
+    assert (config.target.api, config.target.streams, config.target.timeout) == ("auto", True, 600)
     assert (config.workload.input_tokens, config.workload.output_tokens) == (550, 150)
     assert (config.load.users, config.load.duration, config.load.ramp, config.load.drain) == (
         None,
@@ -105,12 +105,12 @@ def test_urls(load, api, written, url):
         ("workload: {input_tokens: {values: [1], weights: [0]}}", "are all 0"),
         ("workload:\n  input_tokens:5", "put a space after the colon"),
         ("workload: {input_tokens: 1e9}", "at most 10000000"),
-        ("target: {url: 'grpc://localhost:1'}", "triton-hf"),
+        ("target: {url: 'grpc://localhost:1', api: tgi}", "triton-hf"),
         ("target: {url: 'ftp://localhost'}", "must begin with"),
         ("target: {url: 'http:/localhost'}", "http://host:8080"),
         ("target: {url: 'localhost:99999'}", "bad host or port"),
         ("target: {url: localhost, api: openai-chat, client: stock}", "only for tgi"),
-        ("target: {url: localhost, ttft_probe: 0.1}", "not streamed"),
+        ("target: {url: localhost, api: tgi, ttft_probe: 0.1}", "not streamed"),
         ("target: {url: localhost, key_file: k.pem}", "needs target.cert_file"),
         ("target: {url: localhost, ca_file: c.pem, verify_tls: false}", "remove one"),
         ("target: {url: localhost, api_key_env: A, headers: {authorization: '${B}'}}", "keep one"),

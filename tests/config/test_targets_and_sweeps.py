@@ -1,6 +1,7 @@
 import pytest
 
 from llm_users.config import dump_config, load_config
+from llm_users.errors import InputError
 
 EVERYTHING = """
 label: h100-tp2
@@ -64,8 +65,6 @@ def test_a_scenario_inherits_no_bound_that_its_api_cannot_use(load):
         ("target: {url: a, api: rerank}\nslo: {itl_ms: {p99: 5}}", "rerank does not stream"),
         ("targets: {e: {url: a, modle: b}}", "targets.e.modle is not a known key; did you mean model?"),
         ("target: {url: a}\nworkload: {scenarios: [{name: a, target: b}]}", "is not a name in `targets`"),
-        ("workload: {batch: 4}", "workload.batch cannot go with `api: tgi`"),
-        ("workload: {scenarios: [{name: a, audio: {}}]}", "scenarios[0].audio cannot go with"),
         ("workload: {images: {width: 100000}}", "width must be at most 8,192"),
         ("workload: {system: Hi, system_tokens: 5}", "system_tokens cannot go with `system`"),
         ("workload: {max_pause: 5}", "max_pause applies to a trace"),
@@ -81,6 +80,34 @@ def test_a_scenario_inherits_no_bound_that_its_api_cannot_use(load):
 )
 def test_refusals(refusal, text, message):
     assert message in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "fits", "unfit", "message"),
+    [
+        ("workload: {batch: 4}", "rerank", "tgi", "workload.batch cannot go with `api: tgi`"),
+        ("workload: {scenarios: [{name: a, audio: {}}]}", "openai-chat", "tgi", "audio cannot go with"),
+        ("workload: {chat_template: true}", "tgi", "openai-chat", "applies the template itself"),
+        ("slo: {ttft_ms: 5}", "tgi", "triton-hf", "triton-hf does not stream"),
+        ("target: {url: a, ttft_probe: 0.1}", "triton-hf", "tgi", "not streamed"),
+        ("target: {url: 'grpc://a', client: stock}", "triton-vllm", "tgi", "is gRPC"),
+    ],
+)
+def test_auto_is_checked_against_the_api_that_is_found(load, tmp_path, text, fits, unfit, message):
+    assert load(text).target.api == "auto"
+    assert load_config(tmp_path / "test.yaml", detect=lambda *_: fits).target.api == fits
+    with pytest.raises(InputError, match=rf"test\.yaml, line 1: .*{message}"):
+        load_config(tmp_path / "test.yaml", detect=lambda *_: unfit)
+
+
+def test_only_auto_is_found_and_its_urls_stay_those_that_were_asked():
+    targets = {"a.1": {"url": "c"}, "named": {"url": "d", "api": "rerank"}}
+    found = {"": "triton-vllm", "a.1": "openai-embeddings"}
+    config = load_config(
+        None, {"target.url": ["a", "b"], "targets": targets}, detect=lambda name, _: found[name]
+    )
+    assert (config.target.api, config.target.urls) == ("triton-vllm", ["http://a", "http://b"])
+    assert [each.api for each in config.targets.values()] == ["openai-embeddings", "rerank"]
 
 
 def test_a_length_that_the_api_has_no_use_for_is_named(load):

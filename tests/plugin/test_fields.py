@@ -100,7 +100,7 @@ def test_a_ramp_up_that_was_left_alone_is_used(fill):
         ),
         ({"load": {"rate": [1, 2], "duration": 9}}, {"llm_rate": "7"}, "7 requests/s for 9 s."),
         ({"load": {"requests": 9, "warmup": 2}}, {}, "1 user for 9 requests, after a warm-up of 2 s."),
-        ({"search": {"max": 8}, "slo": {"ttft_ms": 9}}, {}, "Searches from 1 to 8 requests/s, 30 s a step"),
+        ({"search": {"max": 8}, "slo": {"ttft_ms": 9}}, {}, "Searches for the highest rate that holds"),
     ],
 )
 def test_one_choice_sets_the_load(fill, config, typed, plan):
@@ -125,10 +125,24 @@ def test_locusts_flags_are_what_the_form_starts_with(fill):
     assert fill({}, {"users": 8, "run_time": 90}, user_count="3", run_time="5").config.load.duration == 5
 
 
+def test_auto_is_shown_and_left_for_the_run_unless_the_class_has_an_api(fill):
+    config = {"target": {"api": "auto"}, "workload": {"images": {}}}
+    filled = fill(config)
+    assert (filled.values["llm_api"], filled.config.target.api, filled.errors) == ("auto", "auto", {})
+    found = filled.settings.configs([Model], detect=lambda *_: "openai-chat")["Model"]
+    assert (found.target.api, found.workload.images.count) == ("openai-chat", 1)
+
+    class Chat(Model):
+        _apis = ("openai-chat", "openai-responses")
+
+    filled = fill(config, user=Chat)
+    assert (filled.values["llm_api"], filled.config.target.api) == ("openai-chat", "openai-chat")
+
+
 def test_only_what_the_api_can_use_is_offered_or_kept(fill):
     config = {"workload": {"images": {}, "turns": 3}, "slo": {"ttft_ms": 100, "e2e_ms": 900}}
     filled = fill(config, llm_api="openai-embeddings", llm_batch="16", llm_output_tokens="5")
-    assert list(filled.choices["llm_api"]) == api_names()
+    assert list(filled.choices["llm_api"]) == ["auto", *api_names()]
     assert not {"llm_output_tokens", "llm_turns", "llm_images", "llm_ttft"} & set(filled.offered)
     assert (filled.config.workload.batch, filled.config.slo.limits) == (16, {"e2e_ms": 900})
     assert filled.config.warnings == []

@@ -10,6 +10,7 @@ from time import monotonic
 
 import pytest
 
+from llm_users.config import load_config
 from tests.support.mock import Mock, response
 
 QUICK = ("--ttft-ms", 20, "--tpot-ms", 2)
@@ -135,3 +136,28 @@ def test_a_wrong_api_is_told_the_right_one(runs):
     with Mock(response(404), pages={"/v1/models": response(200, {"data": [{"id": "m"}]})}) as mock:
         output = runs.run(runs.config(mock.url, "tgi", load={"requests": 1})).wait(2).output
     assert "looks like one for openai-chat; set target.api to that" in " ".join(output.split())
+
+
+def test_each_targets_api_is_found_and_reaches_workers_and_results(runs, simulator):
+    sim, models = simulator(*QUICK), {"/v1/models": response(200, {"data": [{"id": "m"}]})}
+    with Mock(response(200, REPLY), models) as mock:
+        scenarios = [{"name": "a", "audio": {"seconds": 1}}, {"name": "b", "target": "other"}]
+        workload = {"input_tokens": 20, "output_tokens": 1, "scenarios": scenarios}
+        sections = {"targets": {"other": {"url": sim.url}}, "load": {"requests": 20}}
+        run = runs.run(runs.config(mock.url, None, {"stream": False}, workload, **sections), "--processes", 1)
+        run.wait(0)
+    assert {seen.path for seen in mock.posts} == {"/v1/chat/completions"}
+    assert {line["api"] for line in sim.log()} == {"tgi"}
+    assert len(mock.posts) + len(sim.log()) == run.summary["requests"]["ok"] == 20
+    stored = load_config(run.folder / "config.yaml")
+    assert (stored.target.api, stored.targets["other"].api) == (run.summary["target"]["api"], "tgi")
+    assert (
+        run.output.count("The API is openai-chat") == run.output.count("targets.other: The API is tgi") == 1
+    )
+
+
+def test_a_classs_api_wins_over_auto(runs, simulator):
+    sim = simulator(*QUICK)
+    locustfile = runs.write("chat.py", "from llm_users import OpenAIUser\nclass Chat(OpenAIUser): pass\n")
+    runs.locust(runs.config(sim.url, "auto", load={"requests": 2}), locustfile=locustfile).wait(0)
+    assert [line["api"] for line in sim.log()] == ["openai-chat"] * 2

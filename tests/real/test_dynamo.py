@@ -58,7 +58,9 @@ def test_counts_ttft_and_tpot_are_dynamos_own(runs, dynamo, api):
 
 def test_the_ideal_cached_share_is_dynamos_own_while_its_cache_is_large(runs, dynamo):
     with counted(dynamo) as own:
-        tokens = load_test(runs, dynamo, "openai-chat", AGENTS, 4, 48).summary["tokens"]
+        summary = load_test(runs, dynamo, "auto", AGENTS, 4, 48).summary
+    assert summary["target"]["api"] == "openai-chat"
+    tokens = summary["tokens"]
     share = own["cached_tokens_sum"] / own["input_sequence_tokens_sum"]
     print(tokens, share)
     assert tokens["cached_share"] == pytest.approx(share, abs=0.001)
@@ -81,10 +83,11 @@ def test_events_that_wait_for_our_ack_are_named(runs, tmp_path):
 def test_through_litellm_counts_agree_and_no_check_generates(runs, dynamo, tmp_path):
     need(install.is_installed(install.litellm), "LiteLLM is missing")
     with openai_like.litellm(tmp_path, dynamo) as (gateway, key):
-        for api in ("openai-chat", "openai-responses", "anthropic-messages"):
+        for api in ("auto", "openai-responses", "anthropic-messages"):
             with counted(dynamo) as own:
                 workload = {"input_tokens": 100, "output_tokens": 80}
                 run = load_test(runs, gateway, api, workload, 2, 6, {"KEY": key}, api_key_env="KEY")
+            assert run.summary["target"]["api"] == api.replace("auto", "openai-chat")
             assert own["requests_total"] == 6
             assert total(run.records, "input_tokens") == own["input_sequence_tokens_sum"]
             assert total(run.records, "output_tokens") == own["output_sequence_tokens_sum"]

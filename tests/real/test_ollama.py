@@ -32,9 +32,10 @@ def test_counts_and_times_are_ollamas_own(runs, ollama):
         own = json.load(reply)
     workload = {"file": str(runs.write("prompts.txt", PROMPT)), "output_tokens": 40}
     target = {"model": "smollm2", "params": {"temperature": 0}}
-    config = runs.config(ollama.url, "openai-chat", target, workload, load={"requests": 1})
+    config = runs.config(ollama.url, "auto", target, workload, load={"requests": 1})
     run = runs.run(config, "--allow-untrusted").wait(0)
 
+    assert run.summary["target"]["api"] == "openai-chat"
     (record,) = run.records
     assert (record["input_tokens"], record["output_tokens"]) == (own["prompt_eval_count"], own["eval_count"])
     line = re.compile(r'([\d.]+)(m?s) \|[^|]*\| POST +"/v1/chat/completions"')

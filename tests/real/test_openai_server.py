@@ -30,14 +30,15 @@ def load_test(runs, server, api, workload, requests, params=None, **sections):
     return run
 
 
-@pytest.mark.parametrize("api", ["openai-chat", "openai-completions"])
+@pytest.mark.parametrize("api", ["auto", "openai-completions"])
 def test_synthetic_prompts_have_their_length_and_draw_long_answers(runs, openai_server, api):
     workload = {"input_tokens": 64, "output_tokens": 24, "salt": 1}
     run = load_test(runs, openai_server, api, workload, 1, {"temperature": 0})
+    assert run.summary["target"]["api"] == api.replace("auto", "openai-chat")
     (record,) = run.records
     assert (record["prompt_tokens"], record["output_tokens"], record["counted_by"]) == (64, 24, "server")
     # The server's count holds the chat template.
-    assert record["input_tokens"] > 64 if api == "openai-chat" else record["input_tokens"] == 64
+    assert record["input_tokens"] > 64 if api == "auto" else record["input_tokens"] == 64
     assert int(run.rows["TTFT", "default"]["Request Count"]) == 1
 
 

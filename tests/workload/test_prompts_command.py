@@ -38,6 +38,24 @@ def test_jsonl_gives_whole_prompts_with_their_lengths(config, capsys):
     assert rows(capsys, *salted) == rows(capsys, *salted)
 
 
+@pytest.mark.parametrize(
+    ("setting", "api", "key"),
+    [
+        ("seed=1", "tgi", "prompt"),
+        ("workload.audio.seconds=1", "openai-chat", "messages"),
+        ("workload.batch=2", "openai-embeddings", "texts"),
+        ("target.ttft_probe=0.1", "triton-hf", "prompt"),
+        ("workload.scenarios=[{name: a, batch: 2}]", "openai-embeddings", "texts"),
+        ("target.path=/v1/messages", "anthropic-messages", "prompt"),
+    ],
+)
+def test_auto_is_an_api_that_takes_the_workload(config, capsys, setting, api, key):
+    assert main(["prompts", config, "-n", "1", "--jsonl", "--set", setting]) == 0
+    out, err = capsys.readouterr()
+    assert key in json.loads(out)
+    assert f"these are for {api}." in err
+
+
 def test_conversations_are_shown_with_stand_in_replies(config, capsys):
     shown = rows(capsys, config, "-n", "3", "--set", "workload.turns=2", "--set", "target.api=openai-chat")
     assert [row["turn"] for row in shown] == [1, 2, 1]

@@ -15,6 +15,7 @@ from locust.runners import STATE_RUNNING, STATE_SPAWNING
 
 from llm_users.clients.detect import api_hint
 from llm_users.config import Config
+from llm_users.config.loading import Detect
 from llm_users.errors import Exit, InputError
 from llm_users.metrics.answers.search import Search, SearchResult
 from llm_users.metrics.summary import Summary
@@ -25,7 +26,7 @@ from llm_users.plugin.master.fleet import Fleet
 from llm_users.plugin.master.lifecycle import Ending, Lifecycle, State, Status
 from llm_users.plugin.master.load_control import LoadController
 from llm_users.plugin.master.other_failures import other_failures
-from llm_users.plugin.master.preparation import prepare
+from llm_users.plugin.master.preparation import ServerChecks, prepare
 from llm_users.plugin.master.run import Run, as_problem
 from llm_users.plugin.master.spawner import Ramp, Spawner
 from llm_users.plugin.master.status import status_of
@@ -82,8 +83,8 @@ class Master:
     def status(self) -> Status:
         return status_of(self._life, self.run)
 
-    def configs(self, settings: Settings) -> dict[str, Config]:
-        configs = settings.configs(self._classes, shaped=self._environment.shape_class is not None)
+    def configs(self, settings: Settings, detect: Detect | None = None) -> dict[str, Config]:
+        configs = settings.configs(self._classes, self._environment.shape_class is not None, detect)
         for each in self._classes:
             open_loop = configs[each.__name__].load.has_open_loop
             if open_loop and any(isinstance(task, type) and issubclass(task, TaskSet) for task in each.tasks):
@@ -176,12 +177,13 @@ class Master:
         self._stop_locust(life)
 
     def _begin(self, life: Lifecycle, settings: Settings, tick: Ramp | None) -> tuple[Run, LoadController]:
-        configs = self.configs(settings)
+        checks = ServerChecks(life)
+        configs = self.configs(settings, checks.detect)
         search = Search(next(iter(configs.values())), settings.allow_untrusted) if settings.search else None
         if shape := self._environment.shape_class:
             logger.info("%s sets the load, in place of the config's `load`.", type(shape).__name__)
         uses_workload = any(not each._has_tasks() and each.workload is None for each in self._classes)
-        run = Run(prepare(configs, uses_workload, life), life, self._fleet)
+        run = Run(prepare(configs, uses_workload, life, checks), life, self._fleet)
         run.wait_for_workers()
         for each in self._classes:
             each.host = configs[each.__name__].target.url  # For Locust's pages.

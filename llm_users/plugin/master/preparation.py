@@ -2,10 +2,13 @@
 
 import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from llm_users.clients import ServerInfo, check_server
+from llm_users.clients.detect import detect_api
 from llm_users.clients.inspection import Waiting
 from llm_users.config import Config, Target
 from llm_users.config.secrets import credentials
@@ -36,29 +39,33 @@ class Prepared(NamedTuple):
         return next(iter(self.setups.values())).servers
 
 
-class _ServerChecks:
+class ServerChecks:
     """Asks each server once, however many User classes send to it."""
 
     def __init__(self, life: Lifecycle) -> None:
         self._life = life
         self._asked: list[tuple[Target, ServerInfo]] = []
+        self._apis: list[tuple[Target, str]] = []
         self._notes: set[str] = set()
         self.warnings: list[str] = []
+
+    def detect(self, name: str, target: Target) -> str:
+        if api := next((api for asked, api in self._apis if asked == target), None):
+            return api
+        with self._asking(name) as prefix:
+            api = detect_api(target, self._waiting)
+        why = "found from the server" if target.preflight else "assumed, as preflight is off"
+        self.note([f"The API is {api} ({why})."], prefix)
+        self._apis.append((target, api))
+        return api
 
     def check(self, name: str, target: Target) -> ServerInfo:
         if server := next((server for asked, server in self._asked if asked == target), None):
             return server
-        prefix = f"targets.{name}: " if name else ""
-        self._life.enter(State.CHECKING, f"asking {name or 'the server'}")
-        try:
+        with self._asking(name) as prefix:
             keys = credentials(target)
             self.note(keys.notes, prefix)
             server = check_server(target, self._waiting)
-        except InputError as error:
-            if not name:
-                raise
-            moved = error.about_target(name)
-            raise InputError(f"{prefix}{moved}", key=moved.key) from None
         # Prefer an `owner/name`, which is more likely to be on the hub than a server's alias is.
         names = [each for each in (server.tokenizer_hint, target.model, server.model) if each]
         server.tokenizer_hint = next((each for each in names if "/" in each), next(iter(names), None))
@@ -66,6 +73,19 @@ class _ServerChecks:
         self.warnings += [prefix + warning for warning in (*keys.warnings, *server.warnings)]
         self._asked.append((target, server))
         return server
+
+    @contextmanager
+    def _asking(self, name: str) -> Iterator[str]:
+        """Gives the prefix for what is said of this server, and words errors for it."""
+        prefix = f"targets.{name}: " if name else ""
+        self._life.enter(State.CHECKING, f"asking {name or 'the server'}")
+        try:
+            yield prefix
+        except InputError as error:
+            if not name:
+                raise
+            moved = error.about_target(name)
+            raise InputError(f"{prefix}{moved}", key=moved.key) from None
 
     def note(self, notes: list[str], prefix: str = "") -> None:
         for note in notes:
@@ -78,10 +98,11 @@ class _ServerChecks:
         logger.info("%s", wait)
 
 
-def prepare(configs: dict[str, Config], uses_workload: bool, life: Lifecycle) -> Prepared:
+def prepare(
+    configs: dict[str, Config], uses_workload: bool, life: Lifecycle, checks: ServerChecks
+) -> Prepared:
     salt = next(iter(configs.values())).workload.salt
     salt = secrets.randbits(48) if salt is None else salt
-    checks = _ServerChecks(life)
     resolved, setups = [], {}
     for user_class, config in configs.items():
         checks.warnings += config.warnings

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from llm_users.config import Config, Target
 from llm_users.config.secrets import credentials
+from llm_users.config.target import AUTO
 from llm_users.datatypes.api import api_names
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings, UserClass
@@ -90,7 +91,7 @@ class Form:
         defaults["host"] = defaults["host"].replace(_NO_URL, "")
         choices = {
             "llm_config": {name: name for name in self._files},
-            "llm_api": {api: api for each in classes for api in each._apis or api_names()},
+            "llm_api": {api: api for each in classes for api in each._apis or (AUTO, *api_names())},
             "llm_load": load_choice.choices(config, shape),
         }
         values = {**defaults, **typed, "llm_config": file}

@@ -8,6 +8,7 @@ import gevent
 from locust import User
 
 from llm_users.clients import Client, check_server
+from llm_users.clients.detect import detect_api
 from llm_users.config import load_config
 from llm_users.datatypes.record import Flow, Record
 from llm_users.datatypes.request import Request
@@ -18,7 +19,8 @@ from llm_users.plugin.worker.stats import log_tokens, publish, token_listener
 
 @cache
 def _client(url: str, api: str | None) -> Client:
-    target = load_config(None, {"target.url": url, "target.api": api}).target
+    settings = {"target.url": url, "target.api": api}
+    target = load_config(None, settings, detect=lambda _, target: detect_api(target)).target
     return Client(target, check_server(target, lambda _: None), None)
 
 
