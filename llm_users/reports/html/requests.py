@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from llm_users.datatypes.figures import label_of
 from llm_users.metrics.findings.picture import PausePicture
+from llm_users.metrics.stats.quantiles import PERCENTILES
 from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally.cache import CacheBin
 from llm_users.metrics.tally.charts import Distribution, Scatter
@@ -22,6 +23,7 @@ from llm_users.reports.html.chart import (
     x_axis,
 )
 from llm_users.reports.text.groups import shown_latencies
+from llm_users.reports.text.percentiles import bounded
 from llm_users.text.wording import number
 
 _FASTEST = 0.001
@@ -39,9 +41,8 @@ def distributions(histograms: Mapping[str, Distribution], summary: Summary) -> l
         edges, counts = edges[first:], counts[first:]
         bars = Series("share", "blue", [*percents([count / total for count in counts]), 0], "bars")
         slo = [each for each in terms.bounds("x", figure) if each.value <= 1.5 * edges[-1]]
-        marks = [
-            Bound("x", stats.of(key), f"{key} {number(stats.of(key))}", "soft") for key in ("p50", "p99")
-        ]
+        tail = next((name for name in bounded([summary], figure) if name in PERCENTILES), "p99")
+        marks = [Bound("x", stats.of(key), f"{key} {number(stats.of(key))}", "soft") for key in ("p50", tail)]
         axis = x_axis(edges[0], max([edges[-1], *(each.value for each in slo)]), "ms", 4)
         unit = "% of gaps" if figure == "itl_ms" else "% of requests"
         charts.append(chart(title_of(figure), unit, edges, [bars], axis, bounds=slo + marks))

@@ -21,7 +21,9 @@ from llm_users.metrics.summary import (
 from llm_users.reports.text.groups import lead_of, steps_of
 from llm_users.text.wording import first_few, number, percent, plural
 
-_MOST_NAMED = 12
+COST_UNIT = "in the unit of `cost_per_hour`"
+
+_MOST_NAMED, _MOST_SLOS = 12, 5
 _COUNTED_BY = {
     "server": "by the server",
     "tokenizer": "by our tokenizer",
@@ -94,13 +96,21 @@ def _terms(slo: Slo, scenario: str | None = None) -> str:
 
 
 def _own_slos(summary: Summary) -> dict[str, str]:
-    """Those of the flows, and of the scenarios that differ from the run's."""
+    """Those of the flows, and of the scenarios that differ from the run's. Of many, like ones are joined."""
     shared = _terms(summary.slo)
     slos = [
         *((name, each.slo) for name, each in summary.scenarios.items()),
         *((name, each.slo) for name, each in summary.flows.items()),
     ]
-    return {name: terms for name, slo in slos if slo.bounded and (terms := _terms(slo, name)) != shared}
+    own = {name: terms for name, slo in slos if slo.bounded and (terms := _terms(slo, name)) != shared}
+    if len(own) <= _MOST_SLOS:
+        return own
+    names = [[name for name in own if own[name] == terms] for terms in dict.fromkeys(own.values())]
+    joined = {
+        "each of " * (len(alike) > 1) + first_few(alike, 3): own[alike[0]] for alike in names[:_MOST_SLOS]
+    }
+    more = sum(map(len, names[_MOST_SLOS:]))
+    return joined | ({f"each of {more:,} more": "what config.yaml says"} if more else {})
 
 
 def about(summary: Summary, search: SearchResult | None, config: Config | None) -> dict[str, str]:
@@ -117,7 +127,7 @@ def about(summary: Summary, search: SearchResult | None, config: Config | None) 
         "Load": f"{load}; {number(summary.duration_s)} s measured{warmup}",
         "SLO": terms if summary.has_slo else f"no bound on latency; {terms}",
         **{f"SLO of {name}": own for name, own in _own_slos(summary).items()},
-        "Price": f"{number(summary.cost.per_hour)} an hour" if summary.cost else "",
+        "Price": f"{number(summary.cost.per_hour)} an hour, {COST_UNIT}" if summary.cost else "",
     }
     return {name: text for name, text in found.items() if text}
 
@@ -165,8 +175,8 @@ def _cost(cost: Cost | None) -> str:
         return ""
     output, both = cost.per_million_output_tokens, number(cost.per_million_tokens)
     if output is None:
-        return f"{both} a million tokens"
-    return f"{number(output)} a million output tokens; {both} a million, input included"
+        return f"{both} a million tokens, {COST_UNIT}"
+    return f"{number(output)} a million output tokens, {COST_UNIT}; {both} a million, input included"
 
 
 def _attainment(slo: RequestSlo) -> str:

@@ -52,6 +52,7 @@ class Table(NamedTuple):
     note: str = ""
     may_be_long: bool = False
     """Whether only a page shows all of its rows."""
+    worst_first: bool = False
 
     def narrow(self) -> "Table":
         """For the console and Markdown."""

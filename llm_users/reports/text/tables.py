@@ -1,13 +1,15 @@
 """The tables of one run. A group is the figures of the run, or of a stage, scenario, replica or turn."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from llm_users.datatypes.figures import FIGURES, label_of, names_of
+from llm_users.datatypes.figures import FIGURES, REQUEST_BOUNDS, label_of, names_of
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.judge.served import overloaded
 from llm_users.metrics.summary import (
@@ -34,14 +36,43 @@ from llm_users.reports.text.groups import (
     statistic_text,
     steps_of,
 )
+from llm_users.reports.text.percentiles import bounded, percentile_cell
 from llm_users.reports.text.table import NOTHING, Cell, Column, ColumnKind, Table, make_table
 from llm_users.text.wording import number, percent, plural
+
+T = TypeVar("T")
 
 FEW_SAMPLES = "* too few samples for this percentile"
 
 _STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "max")
-_MOST_ROWS = 12
-"""Of the failures or the turns, outside a page."""
+_MOST_ROWS, _WORST_FEW = 12, 5
+"""Only a page shows a longer table whole. Elsewhere it is cut to this, or to its worst few rows."""
+
+
+def _ranked(
+    title: str, columns: Sequence[Column[T]], items: Sequence[T], badness: Callable[[T], tuple[float, ...]]
+) -> Table:
+    """A short table keeps its order, and a long one has the worst first."""
+    if len(items) <= _MOST_ROWS:
+        return make_table(title, columns, items)
+    table = make_table(f"{title}, the worst first", columns, sorted(items, key=badness, reverse=True))
+    return table._replace(may_be_long=True, worst_first=True)
+
+
+def _share_of_bound(bound: Percentile) -> float:
+    return bound.value / bound.bound if bound.value is not None else math.inf if bound.count else 0
+
+
+def _badness(group: Group | FlowGroup) -> tuple[float, ...]:
+    """Too few samples say nothing against a group, so that alone does not put it first."""
+    latencies = (group.metrics.get(name) for name in ("ttft_ms", "e2e_ms", "flow_ms"))
+    return (
+        group.outcome.result is False,
+        group.error_rate or 0,
+        0 if group.slo.attainment is None else 1 - group.slo.attainment,
+        max(map(_share_of_bound, group.slo.percentiles), default=0),
+        next((stats.p50 for stats in latencies if stats), 0),
+    )
 
 
 def _interval(group: Window, key: str, show: Callable[[float], str] = number) -> str:
@@ -112,9 +143,8 @@ def percentile_bounds(lead: Lead) -> Table:
         Column("samples", "", lambda bound: f"{bound.count:,}"),
         Column("result", "", percentile_result, "result"),
     ]
-    return make_table(
-        f"Percentile bounds {lead.scope}".strip(), columns, lead.group.slo.percentiles + of_flows
-    )
+    title, bounds = f"Percentile bounds {lead.scope}".strip(), lead.group.slo.percentiles + of_flows
+    return _ranked(title, columns, bounds, lambda bound: (bound.met is False, _share_of_bound(bound)))
 
 
 class _Named(NamedTuple):
@@ -146,10 +176,11 @@ def _breakdown(title: str, kind: str, rows: Sequence[_Named], note: str = "") ->
         add(words or unit, unit if words else "", lambda group: number(group.throughput.of(name)), page_only)
 
     def add_figure(name: str, statistic: str, unit: str, page_only: bool) -> None:
+        cell = statistic_cell if statistic == "mean" else percentile_cell
         add(
             label_of(name).removesuffix(" tokens"),
             unit,
-            lambda group: statistic_cell(group, name, statistic),
+            lambda group: cell(group, name, statistic),
             page_only,
         )
 
@@ -168,17 +199,28 @@ def _breakdown(title: str, kind: str, rows: Sequence[_Named], note: str = "") ->
     if kind != "load" and any(g.tokens.cached_share or g.tokens.ideal_cached_share for g in groups):
         add("cached", "", lambda group: percent(group.tokens.cached_share), kind != "turn")
         add("ideal", "", lambda group: percent(group.tokens.ideal_cached_share), kind != "turn")
-    for place, name in enumerate(main_latencies(groups)):
-        has_room = place < 2 or (has_no_output and name == "e2e_ms")
+    judged = {bound.metric for group in groups for bound in group.slo.percentiles}
+    for place, name in enumerate(
+        dict.fromkeys([*main_latencies(groups), *filter(judged.__contains__, REQUEST_BOUNDS)])
+    ):
+        tails = bounded(groups, name)
+        has_room = place < 2 or (has_no_output and name == "e2e_ms") or (name in judged and not tails)
         add_figure(name, "p50", "p50, ms", not has_room)
-        add_figure(name, "p99", "p99, ms", place > 0)
+        for each in _rising(tails or ["p99"]):
+            add_figure(name, each, f"{each}, ms", each != tails[0] if tails else place > 0)
     if kind == "load":
         add("canaries", "back", lambda group: percent(group.canary.share if group.canary else None))
     if any(group.slo.required_attainment is not None for group in groups):
         add("within", "SLO", lambda group: percent(group.slo.attainment))
     if kind in ("load", "scenario") and any(g.slo.bounded or not g.outcome.passed for g in groups):
         add("result", "", result_of, of="result")
-    return make_table(title, columns, rows, note)._replace(may_be_long=kind == "turn")
+    if kind in ("load", "turn"):
+        return make_table(title, columns, rows, note)._replace(may_be_long=kind == "turn")
+    return _ranked(title, columns, rows, lambda row: _badness(row.group))
+
+
+def _rising(percentiles: Iterable[str]) -> list[str]:
+    return sorted(percentiles, key=lambda name: float(name[1:]))
 
 
 def stages(summary: Summary, search: SearchResult | None) -> Table:
@@ -211,21 +253,23 @@ def breakdowns(summary: Summary) -> list[Table]:
 
 
 def _flows(title: str, flows: Mapping[str, FlowGroup]) -> Table:
-    def took(statistic: str, name: str) -> str:
-        return statistic_text(flows[name].metrics["flow_ms"], "flow_ms", statistic)
+    def took(percentile: str, name: str) -> Cell:
+        return percentile_cell(flows[name], "flow_ms", percentile)
 
+    shown = _rising(["p50", *(bounded(list(flows.values()), "flow_ms") or ("p90", "p99"))])
     columns: list[Column[str]] = [
         Column("flow", "", str, "words"),
         Column("begun", "", lambda name: f"{flows[name].sent:,}"),
         Column("failed", "", lambda name: percent(flows[name].error_rate)),
         Column("flows/s", "", lambda name: number(flows[name].flows_per_s)),
-        *(Column(each, "ms", partial(took, each)) for each in ("p50", "p90", "p99", "max")),
+        *(Column(each, "ms", partial(took, each)) for each in shown),
+        Column("max", "ms", lambda name: statistic_text(flows[name].metrics["flow_ms"], "flow_ms", "max")),
     ]
     if any(flow.slo.bounds for flow in flows.values()):
         columns.append(Column("within", "SLO", lambda name: percent(flows[name].slo.attainment)))
     if any(flow.slo.bounded for flow in flows.values()):
         columns.append(Column("result", "", lambda name: result_of(flows[name]), "result"))
-    return make_table(title, columns, flows)
+    return _ranked(title, columns, list(flows), lambda name: _badness(flows[name]))
 
 
 class _Failure(NamedTuple):
@@ -283,16 +327,21 @@ def slowest(summary: Summary) -> Table:
     return make_table("The slowest requests", columns, summary.slowest)
 
 
+def _cut(table: Table) -> Table:
+    if not table.may_be_long or len(table.rows) <= _MOST_ROWS:
+        return table
+    kept = _WORST_FEW if table.worst_first else _MOST_ROWS
+    rest = table.rows[kept:]
+    results = Counter(row[-1].text for row in rest if table.columns[-1].kind == "result" and row[-1].tone)
+    counts = f" ({', '.join(f'{count:,} {word}' for word, count in results.items())})" if results else ""
+    return table._replace(rows=table.rows[:kept], note=f"And {len(rest):,} more{counts}, in report.html.")
+
+
 def in_brief(summary: Summary, search: SearchResult | None) -> list[Table]:
     """The tables of the console and of Markdown."""
     lead, errors = lead_of(summary, search), failures(summary.errors, summary.requests, summary.flows)
     details = [] if search else [latencies(lead), percentile_bounds(lead), *breakdowns(summary)]
-    found = [table.narrow() for table in (stages(summary, search), *details, errors) if table.rows]
-    for at, table in enumerate(found):
-        if table.may_be_long and (more := len(table.rows) - _MOST_ROWS) > 0:
-            found[at] = table._replace(
-                rows=table.rows[:_MOST_ROWS], note=f"And {more:,} more, in report.html."
-            )
+    found = [_cut(table.narrow()) for table in (stages(summary, search), *details, errors) if table.rows]
     for at, table in enumerate(found):
         if any(cell.few_samples for row in table.rows for cell in row):
             found[at] = table._replace(note=f"{table.note}\n{FEW_SAMPLES}".strip())
