@@ -30,7 +30,7 @@ RECORD_FIELDS = """status error message start elapsed send_lag_ms connect_ms ttf
     input_tokens prompt_tokens output_tokens requested_tokens cached_tokens measured_tokens counted_by
     finish_reason gaps worker scenario stage turn warmup touched late_ms idle_ms buffered retried probe
     text gaps_ms ms_per_output_token id server_id conversation url first_answer_ms reasoning_tokens
-    ideal_cached_tokens hung reasoning tool_calls as_message vectors scores"""
+    ideal_cached_tokens hung reasoning tool_calls as_message vectors scores fresher_prefixes"""
 FLAGS = {
     "demo": "--out",
     "init": "--url --api --set",

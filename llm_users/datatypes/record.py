@@ -151,7 +151,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     ideal_cached_tokens: int | None = None
     """The input that repeats the start of an earlier prompt, or of its prompt and reply."""
     prefix_age_s: float | None = None
-    """The time since that start was last used."""
+    """The time since all of that start was last used."""
     hung: bool = False
     silent_ms: float | None = None
     """For a request that was cut off, how long the server had then sent nothing for it."""
@@ -184,6 +184,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """Torn because the reply reached its limit."""
     doubts: tuple[str, ...] = ()
     """What is odd about a success, as short, stable names."""
+    fresher_prefixes: tuple[tuple[int, float], ...] = ()
+    """The tokens and the age of each shorter start that was used since, such as a shared system prompt."""
     text: str = ""
     """The reply, without reasoning. Like the fields after it, it is not stored."""
     reasoning: str = ""

@@ -104,21 +104,26 @@ class PrefixTree:
         self._bytes = 0
 
     def add(self, record: Record, fingerprint: Fingerprint) -> None:
-        """Fills in the record's `ideal_cached_tokens` and `prefix_age_s`."""
+        """Fills in the record's `ideal_cached_tokens`, `prefix_age_s` and `fresher_prefixes`."""
         checksums, start = fingerprint.checksums, record.start
         end = start + (record.e2e_ms or 0) / 1000
         in_prompt = bisect_right(_CUTS, fingerprint.length) * _HASH
         at = shared = 0
-        age, prompt = None, (fingerprint.length, record.input_tokens or 0)
+        age: float | None = None
+        prompt, lead = (fingerprint.length, record.input_tokens or 0), fingerprint.lead_tokens
         earlier = prompt
         while node := self._nodes.get(key := checksums[at : at + _HASH]):
             if not checksums.startswith(node.checksums, at):
                 self._split(node, _common_start(node.checksums, checksums[at : at + len(node.checksums)]))
             if at < in_prompt:
-                shared, earlier = min(at + len(node.checksums), in_prompt), node.prompt
+                idle = start - node.last_used if start > node.last_used else 0.0
+                if age is not None and idle > age and (shared > _HASH or lead):
+                    part = _tokens(shared // _HASH, lead, prompt, earlier), round(age, 3)
+                    record.fresher_prefixes += (part,)
+                shared, earlier = at + len(node.checksums), node.prompt
                 # Records come in the order in which they end. If a later request was taken for the first to
                 # send this text, this one gets its hit, with no age, so that the share comes out right.
-                age = start - node.last_used if node.first_used <= start else None
+                age = idle if node.first_used <= start else None
             if start < node.first_used:
                 node.first_used = start
             if end > node.last_used:
@@ -130,8 +135,9 @@ class PrefixTree:
             self._bytes += len(checksums) - at
         while self._bytes > _MOST_BYTES:
             self._bytes -= _NODE_BYTES + len(self._nodes.popitem(last=False)[1].checksums)
-        record.ideal_cached_tokens = _tokens(shared // _HASH, fingerprint.lead_tokens, prompt, earlier)
-        record.prefix_age_s = round(max(age, 0.0), 3) if shared > _HASH and age is not None else None
+        shared = min(shared, in_prompt)
+        record.ideal_cached_tokens = _tokens(shared // _HASH, lead, prompt, earlier)
+        record.prefix_age_s = round(age, 3) if shared > _HASH and age is not None else None
 
     def _split(self, node: _Node, at: int) -> None:
         self._keep(_Node(node.checksums[at:], node.first_used, node.last_used, node.prompt))

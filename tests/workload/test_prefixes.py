@@ -1,11 +1,14 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from llm_users import Record, Request
 from llm_users.datatypes.messages import Media, message
+from llm_users.reports.folder import read_records
 from llm_users.workload import prefixes
 from llm_users.workload.prefixes import PrefixTree, fingerprint
+from tests.support.records import START, run_of
 
 
 def words(seed, count):
@@ -80,3 +83,33 @@ def test_memory_is_bounded_and_what_is_in_use_stays(monkeypatch):
     records = [send(tree, Request(prefix + words(n, 100)), n, 300) for n in range(300)]
     assert len(tree._nodes) < 70
     assert all(each.ideal_cached_tokens == pytest.approx(200, abs=8) for each in records[1:])
+
+
+def test_each_part_of_a_prompt_counts_for_the_cache_chart_at_its_own_age(tmp_path):
+    """The system prompt is always in use and stays cached. Each history rests for 23 s, and is lost."""
+    tree, system, records = PrefixTree(), message("system", words("system", 4000)), []
+    histories = [[system] for _ in range(12)]
+    for turn in range(6):
+        for agent, history in enumerate(histories):
+            start = 24 * turn + 1.5 * agent
+            history.append(message("user", words(f"{turn} {agent}", 300)))
+            fields = {"cached_tokens": 4000 * bool(records), "ttft_ms": 50}
+            records.append(send(tree, Request(messages=history), START + start, 4300 + 300 * turn, **fields))
+    assert records[-1].fresher_prefixes == ((pytest.approx(4000, rel=0.02), 0.5),)
+    run = run_of(records, duration=200)
+    (stored,) = read_records(run.write(tmp_path / "run", finish=False))
+
+    def hits(records):
+        return {each.from_s: each.hit_share for each in run_of(records, duration=200).tally().charts().cache}
+
+    assert hits(stored) == pytest.approx({0: 1, 5: 1, 20: 0}, abs=0.01)
+    older = [replace(each, fresher_prefixes=()) for each in records]
+    assert hits(older)[20] == pytest.approx(0.82, abs=0.02)
+
+
+def test_a_conversation_that_shares_nothing_has_one_age():
+    tree, history = PrefixTree(), []
+    for turn in range(3):
+        send(tree, Request(words(f"other {turn}", 100)), 10 * turn + 5, 100)
+        history.append(message("user", words(turn, 100)))
+        assert not send(tree, Request(messages=history), 10 * turn + 8, 100 * len(history)).fresher_prefixes
