@@ -11,7 +11,7 @@ from llm_users.metrics import findings
 from llm_users.metrics.finding import Prefill, Waiting
 from llm_users.metrics.findings.candidate import time
 from tests.support.records import START, record, run_of
-from tests.support.served import Served
+from tests.support.served import Served, retimed, token_times
 
 HARDWARE = re.compile("replicas|GPUs")
 
@@ -154,3 +154,17 @@ def test_gpus_for_prefill_are_advised_only_for_a_miss(given):
     records = served(**given).run()
     texts = [found_in(plain(records, {"slo.e2e_ms": bound}))[0][0].text for bound in (None, 1000)]
     assert [bool(HARDWARE.search(text)) for text in texts] == [False, True]
+
+
+@pytest.mark.parametrize("flagged", [True, False])
+@pytest.mark.parametrize("ours", [True, False])
+def test_bursts_that_follow_a_pause_of_the_tester_are_not_put_down_to_a_proxy(flagged, ours):
+    """While we do not read, TCP holds the rest back. Only the gaps of the first late read are marked."""
+    records = served(users=(8,), outputs=(80, 120)).run()
+    for each in records:
+        times = token_times(each) + 1000 * each.elapsed
+        retimed(each, np.ceil(times / 500) * 500 - 1000 * each.elapsed).buffered = flagged
+        each.late_gaps = tuple(range(10)) if ours else ()
+    found, summary = found_in(plain(records))
+    said = " ".join([*summary.warnings, *(each.text for each in found)])
+    assert ("nginx" in said, "the tester's pauses" in said, bool(found)) == (not ours, ours, not ours)

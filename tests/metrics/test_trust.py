@@ -3,8 +3,9 @@ import pytest
 from llm_users.datatypes.record import pack_gaps
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.errors import Exit
+from llm_users.reports.exports.markdown import summary_markdown
 from llm_users.reports.folder import upgrade
-from tests.support.records import START, exit_status, failure, record, summarise, users, warned
+from tests.support.records import START, exit_status, failure, record, run_of, summarise, users, warned
 
 BUSY = {"local": WorkerInfo(cpu_mean=0.11, cpu_max=0.2, cpu_wait=0.15)}
 
@@ -184,3 +185,14 @@ def test_a_figure_that_a_late_read_hid_is_good_if_it_cannot_have_been_over_the_b
     summary = summarise([record(tpot_ms=5)] * 40 + [hidden] * 2, {"slo": {figure: bound}})
     assert (summary["slo"]["met"], summary["slo"]["unjudged"]) == (met, 0 if met else 2)
     assert met or all(words in summary["verdict"] for words in ("lack of evidence", "tester's pauses"))
+
+
+@pytest.mark.parametrize("on_time", [0, 4000], ids=["the run is untrusted", "only those stages are"])
+def test_a_tester_that_is_late_in_several_stages_of_a_sweep_is_described_once(on_time):
+    stages = [Phase(start=START + 10 * at, end=START + 10 * at + 10, users=at + 1) for at in range(4)]
+    records = [late(100, at=10 * stage + 8, stage=stage) for stage in (1, 2, 3)] * 10
+    records += [record(8, stage=0)] * on_time
+    settings = {"load": {"users": [1, 2, 3, 4], "duration": 10}, "slo.ttft_ms": 150}
+    said = summary_markdown(run_of(records, settings, duration=40, stages=stages).summary())
+    assert said.count("more than 5 ms late") == 1
+    assert ("It also fell behind at 3 users, 4 users." in said) == bool(on_time)

@@ -69,11 +69,12 @@ def read_gaps(c: Columns, has_gaps: Mask) -> tuple[Bursts, LongGaps]:
     usual = sums(gaps * ordinary) / np.maximum(sums(ordinary), 1)
 
     bursty = (separate <= (1 - _HELD_SHARE) * counts) & ((usual >= _HELD_GAP_MS) | (separate == 0))
-    bursts = _bursts_of(c, has_gaps & ((bursty & ~c.touched) | c.buffered))
+    bursts = _bursts_of(c, has_gaps & ((bursty & ~c.touched & ~c.read_late) | c.buffered))
 
     least = np.where(has_gaps & ~bursts.held, np.maximum(LONG_FACTOR * usual, usual + LONG_MS), np.inf)
     places = np.flatnonzero(gaps > np.repeat(least, counts))
     owners = np.searchsorted(c.first_gaps + counts, places, "right")
     ends, excess = c.gap_ends[places], gaps[places] - usual[owners]
-    by_tester = ~c.own_gaps[places] | (c.late[owners] > excess / 2)
+    backed_up = c.read_late & (bursty | c.flag("buffered"))
+    by_tester = ~c.own_gaps[places] | (c.late[owners] > excess / 2) | backed_up[owners]
     return bursts, LongGaps(owners, ends - gaps[places] / 1000, ends, excess, by_tester)

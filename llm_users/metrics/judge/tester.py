@@ -1,7 +1,7 @@
 """Whether the figures are the server's, or the tester's own lateness could have moved them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from llm_users.datatypes.figures import MAIN, label_of
@@ -10,8 +10,8 @@ from llm_users.datatypes.run_info import WorkerInfo
 from llm_users.metrics.judge import offered
 from llm_users.metrics.judge.evidence import LoadEvidence, TesterEvidence
 from llm_users.metrics.stats.arrays import ratio, tidy
-from llm_users.metrics.summary import Generator
-from llm_users.text.wording import number, percent, plural
+from llm_users.metrics.summary import Generator, Stage
+from llm_users.text.wording import first_few, number, percent, plural
 
 _MOST_SHIFT = 0.05
 _FEWEST_HIDDEN, _MOST_HIDDEN = 50, 0.3
@@ -19,6 +19,7 @@ COMFORTABLE_CPU = 0.6
 """The share of a core at which a process still reads tokens on time."""
 FULL_CPU = 0.85
 _NOTABLE_WAIT = 0.02
+_MOST_NAMED = 3
 _STATISTICS = {"p50": "median", "mean": "mean", "p90": "p90"}
 
 
@@ -58,6 +59,16 @@ def lateness_message(generator: Generator, sent: int) -> str:
     what = " and ".join({"sends": "sending", "reads": "reading"}[each] for each in generator.late)
     count = f" for {generator.touched:,} of {plural(sent, 'request')}" if generator.touched else ""
     return f"The tester was more than {TOUCHED_MS:g} ms late{f' in {what}' if what else ''}{count}"
+
+
+def lateness_at(stages: Iterable[Stage]) -> str | None:
+    """The tester's faults in any of these stages, said once: the first in full, and the others by name."""
+    late = [stage for stage in stages if stage.generator.message]
+    if not late:
+        return None
+    others = list(dict.fromkeys(stage.load for stage in late))[1:]
+    more = f" It also fell behind at {first_few(others, _MOST_NAMED)}." if others else ""
+    return f"At {late[0].load}: {late[0].generator.message}{more}"
 
 
 def advice(generator: Generator) -> str:

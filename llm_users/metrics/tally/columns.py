@@ -55,7 +55,7 @@ class Columns:
         self.lag, self.late = column("send_lag_ms"), column("late_ms")
         self.late_first, self.late_last = column("late_first_ms"), column("late_last_ms")
         self.warmup, self.probe = self.flag("warmup"), self.flag("probe")
-        self.buffered, self.held_for_ack = self.flag("buffered"), self.flag("held_for_ack")
+        self.held_for_ack = self.flag("held_for_ack")
         longest_delay = np.maximum.reduce([self.lag, self.late, self.late_first, self.late_last])
         self.touched: Mask = self.flag("touched") | (longest_delay > TOUCHED_MS)
         pause()
@@ -114,6 +114,18 @@ class Columns:
         if self.ok.all():
             return np.zeros(len(self.records), bool)
         return np.array([error in names for error in self._fields["error"]])
+
+    @cached_property
+    def read_late(self) -> Mask:
+        """While the tester does not read, TCP holds the rest of a stream back and then sends it in bursts."""
+        late: Mask = np.maximum(self.late_first, self.late_last) > TOUCHED_MS
+        return late | np.fromiter(map(bool, self._fields["late_gaps"]), bool, len(late))
+
+    @cached_property
+    def buffered(self) -> Mask:
+        """It came in bursts, and the tester is not the cause."""
+        flagged = self.flag("buffered")
+        return flagged & ~self.read_late if flagged.any() else flagged
 
     @cached_property
     def gap_owners(self) -> Ints:

@@ -7,7 +7,7 @@ from llm_users.config import Config
 from llm_users.datatypes.record import DOUBTS, NO_TPOT
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.checks import Kind, State
-from llm_users.metrics.judge.tester import advice, lateness_message
+from llm_users.metrics.judge.tester import advice, lateness_at, lateness_message
 from llm_users.metrics.judge.verdict import MANY_UNFINISHED
 from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally.details import Details, commonest
@@ -61,11 +61,9 @@ def _about_the_tester(summary: Summary) -> Iterator[str]:
         elif not summary.outcome.untrusted:
             yield from (generator.message, "So these figures are not to be trusted (--allow-untrusted).")
         return
-    spoiled = (
-        summary.stages[check.stage] for check in summary.outcome.tester_faults if check.stage is not None
-    )
-    if stage := next((stage for stage in spoiled if stage.generator.message), None):
-        yield f"At {stage.load}: {stage.generator.message}"
+    spoiled = {check.stage for check in summary.outcome.tester_faults}
+    if said := lateness_at([stage for stage in summary.stages if stage.index in spoiled]):
+        yield said
         return
     gaps = f"{plural(generator.late_gaps, 'gap')} that the tester's pauses explain"
     itl = summary.metrics["itl_ms"]

@@ -180,5 +180,6 @@ def records_for_findings(batches: Iterable[list[Record]], run: RunInfo) -> Itera
     """
     for batch in batches:
         for record in batch if run.definitions < 2 else ():
-            record.late_gaps = tuple(np.flatnonzero(record.gaps_ms[1:] < TOGETHER_MS).tolist())
+            if not record.buffered:
+                record.late_gaps = tuple(np.flatnonzero(record.gaps_ms[1:] < TOGETHER_MS).tolist())
         yield batch
