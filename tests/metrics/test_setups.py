@@ -99,7 +99,7 @@ def test_repeats_are_averaged_and_other_workloads_are_named():
 
 def test_embeddings_are_laid_out_by_requests_a_second():
     def embedding(name, count):
-        made = [record(n / 20, None, output_tokens=None, e2e_ms=30, items=2) for n in range(count)]
+        made = [record(10 * n / count, None, output_tokens=None, e2e_ms=30, items=2) for n in range(count)]
         return result_of(run_of(made), name)
 
     found = laid_out(embedding("a", 100), embedding("b", 150))

@@ -41,9 +41,10 @@ from llm_users.metrics.judge.evidence import RUN
 from llm_users.metrics.judge.offered import why_untrusted
 from llm_users.metrics.stats.arrays import tidy
 from llm_users.metrics.stats.significance import CONFIDENCE
-from llm_users.metrics.summary import FORMAT, UNCORRECTED, Group, OnTime, Window
+from llm_users.metrics.summary import FORMAT, UNCORRECTED, Group, OnTime, Stage, Summary, Window
 from llm_users.text.wording import first_few, percent, sentence
 
+TOLERANCE = 0.05
 _TIMES = sorted(
     (FIGURES[name] for name in names_of("latency", "flow")),
     key=lambda figure: (
@@ -160,6 +161,23 @@ def _on_time(window: Group, case: OnTime) -> Group:
     return moved
 
 
+def is_worse(
+    name: str, base: Sequence[Stage | Summary], new: Sequence[Stage | Summary], confidence: float
+) -> bool:
+    """Whether one figure is worse beyond noise and the tolerance, with and without the tester's lateness."""
+    seconds = min(window.duration_s for window in (*base, *new))
+    for case in (None, *get_args(OnTime)):
+        sides = [[_on_time(window, case) if case else window for window in side] for side in (base, new)]
+        figure = _figure(name, None, None, sides, TOLERANCE)
+        if figure.relative:
+            changes.judge_ratio(figure, sides, confidence, seconds)
+        else:
+            changes.judge_errors(figure, sides, confidence)
+        if figure.verdict != WORSE:
+            return False
+    return True
+
+
 def _judged(pairings: Sequence[_Pairing], tolerances: Mapping[str, float]) -> list[Change]:
     """The figures that have a tolerance."""
     work = []
@@ -267,7 +285,7 @@ def compare(
     base: Sequence[Result],
     new: Sequence[Result],
     *,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     tolerances: Mapping[str, float] | None = None,
     strict: bool = False,
     allow_untrusted: bool = False,

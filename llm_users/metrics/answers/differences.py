@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from llm_users.config import Config
 from llm_users.datatypes.figures import label_of
 from llm_users.metrics.answers.changes import value_of
+from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.checks import Check, Kind, Outcome
 from llm_users.metrics.judge.evidence import RUN
 from llm_users.metrics.stats.significance import fisher
-from llm_users.metrics.summary import DEFINITIONS, Stats, Summary
+from llm_users.metrics.summary import DEFINITIONS, Stats, Summary, Window
 from llm_users.text.wording import number, percent
 
 LENGTHS_DIFFER = 0.1
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     name: str
     summary: Summary
     config: Config | None = None
+    search: SearchResult | None = None
 
 
 def _settings(config: Config, with_load: bool) -> dict[str, Any]:
@@ -63,6 +65,15 @@ def _mean_and_variance(found: Sequence[Stats]) -> tuple[float, float]:
     deviations = [max((s.p90 - s.p50) / 1.28, (s.p99 - s.p50) / 2.33, (s.p50 - s.min) / 2) for s in found]
     variance = sum(deviation**2 / stats.count for deviation, stats in zip(deviations, found, strict=True))
     return fmean(stats.mean for stats in found), variance / len(found) ** 2
+
+
+def gave_less(one: Sequence[Window], other: Sequence[Window]) -> bool:
+    """Whether the replies of `one` were shorter beyond chance, which makes a server look fast."""
+    sides = [[stats for each in side if (stats := each.metrics["output_tokens"])] for side in (one, other)]
+    if not all(sides):
+        return False
+    (less, noise), (more, more_noise) = map(_mean_and_variance, sides)
+    return more - less > max(LENGTHS_DIFFER * more, _SIGMAS * math.sqrt(noise + more_noise))
 
 
 def _users_held(result: Result) -> list[int]:
@@ -130,7 +141,7 @@ def newly_missed(base: Sequence[Result], new: Sequence[Result]) -> Check | None:
 
 
 def caveats(result: Result) -> Iterator[str]:
-    name, summary, _ = result
+    name, summary = result.name, result.summary
     requests = summary.requests
     if not summary.generator.trusted:
         yield f"{name} is not to be trusted. {summary.generator.message}"

@@ -1,65 +1,25 @@
-"""Several set-ups side by side: a curve for each, the frontier over all, and which wins where."""
+"""Several set-ups side by side: a curve for each, the frontier over all, and the verdict in words."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from llm_users.datatypes.figures import LATENCIES, REQUEST_BOUNDS, label_of, names_of
-from llm_users.metrics.answers.cost import cost_of
+from llm_users.datatypes.figures import label_of
+from llm_users.metrics.answers import ranking
+from llm_users.metrics.answers.changes import ERROR_RATE, value_of
 from llm_users.metrics.answers.differences import Result, caveats, differing_settings, differing_work
-from llm_users.metrics.answers.sweep import Served, bend_of, best_of
-from llm_users.metrics.judge.conditions import loads_of
-from llm_users.metrics.stats.arrays import ratio, tidy
-from llm_users.metrics.summary import Cost, Metrics, Stage, Stats, Throughput, Window
+from llm_users.metrics.answers.loads import TOKENS_PER_S, Point, Setup, setup_of
+from llm_users.metrics.answers.ranking import TIE, doubt
+from llm_users.metrics.stats.arrays import ratio
 from llm_users.text.wording import number, percent
 
-TOKENS_PER_S = "output_tokens_per_s"
 _SAME = 1.02
 """On the frontier, a point that is worse by less than this is not worse."""
-_TIE = 1.05
-"""A lead smaller than this is within what one run differs from the next."""
-
-
-class Point(Struct, kw_only=True):
-    """One load of a set-up. Its figures are the means over the repeats."""
-
-    load: str
-    users: int | None
-    rate: float | None
-    throughput: Throughput
-    user_tokens_per_s: float | None
-    metrics: Metrics
-    error_rate: float | None
-    attainment: float | None
-    met: bool | None
-    trusted: bool
-    frontier: bool = False
-    cost: Cost | None
-    left_out_s: float
-
-    @property
-    def size(self) -> float:
-        return float(self.users or self.rate or 0)
-
-
-class Setup(Struct):
-    name: str
-    repeats: int
-    cost_per_hour: float | None
-    has_slo: bool
-    points: list[Point]
-    best: int | None
-    bend: int | None
-
-    @property
-    def best_point(self) -> Point | None:
-        return None if self.best is None else self.points[self.best]
 
 
 class SideBySide(Struct):
@@ -70,23 +30,12 @@ class SideBySide(Struct):
     paced: bool
     """Whether all have a TPOT, and so a speed for each user."""
     setups: list[Setup]
+    leaders: list[int]
+    """The index of the winner, or of all that cannot be told apart at the top."""
 
     @property
     def points(self) -> list[Point]:
         return [point for setup in self.setups for point in setup.points]
-
-
-class _Held(NamedTuple):
-    """One load that one run held."""
-
-    load: str
-    users: int | None
-    rate: float | None
-    to: float | None
-    left_out_s: float
-    figures: Window
-    met: bool | None
-    trusted: bool
 
 
 class _Place(NamedTuple):
@@ -94,90 +43,6 @@ class _Place(NamedTuple):
 
     pace: float
     speed: float
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return tidy(fmean(known)) if known else None
-
-
-def _loads_held(result: Result) -> Iterator[_Held]:
-    plan = result.config.load if result.config else None
-    for window, outcome in loads_of(result.summary):
-        trusted = window.generator.trusted and not outcome.tester_faults
-        if isinstance(window, Stage):
-            left_out = window.settling.seconds if window.settling else 0
-            yield _Held(
-                window.load, window.users, window.rate, window.to, left_out, window, outcome.result, trusted
-            )
-        else:
-            rate = plan.rate if plan else None
-            users = plan.users if plan and not rate else None
-            yield _Held(window.load, users, rate, None, 0, window, outcome.result, trusted)
-
-
-def _mean_stats(found: Sequence[Stats]) -> Stats | None:
-    if not found:
-        return None
-    means = {
-        key: tidy(fmean(each.of(key) for each in found)) for key in Stats.__struct_fields__ if key != "count"
-    }
-    return Stats(count=sum(each.count for each in found), **means)
-
-
-def _point(repeats: list[_Held], per_hour: float | None) -> Point:
-    windows, results = [each.figures for each in repeats], [each.met for each in repeats]
-    throughput = Throughput(
-        **{name: _mean(w.throughput.of(name) for w in windows) for name in names_of("rate")}
-    )
-    metrics = {
-        name: _mean_stats([stats for window in windows if (stats := window.metrics.get(name))])
-        for name in LATENCIES
-        if name in REQUEST_BOUNDS
-    }
-    return Point(
-        load=repeats[0].load,
-        users=repeats[0].users,
-        rate=repeats[0].rate,
-        throughput=throughput,
-        user_tokens_per_s=ratio(1000, tpot.p50) if (tpot := metrics["tpot_ms"]) else None,
-        metrics=metrics,
-        error_rate=_mean(window.error_rate for window in windows),
-        attainment=_mean(window.slo.attainment for window in windows),
-        met=False if False in results else None if None in results else True,
-        trusted=all(each.trusted for each in repeats),
-        cost=cost_of(per_hour, throughput),
-        left_out_s=tidy(fmean(each.left_out_s for each in repeats)),
-    )
-
-
-def _best(points: list[Point], speed: str) -> int | None:
-    """The highest of the loads that passed and served about the most. Users and rates rise separately."""
-    good = []
-    for _, kind in groupby(range(len(points)), lambda index: points[index].users is None):
-        indexes = list(kind)
-        if (at := best_of([points[index].met for index in indexes])) is not None:
-            good.append(indexes[at])
-    speeds = {index: points[index].throughput.of(speed) or 0 for index in good}
-    return max((index for index in good if speeds[index] * _TIE >= max(speeds.values())), default=None)
-
-
-def _setup(name: str, results: Sequence[Result], speed: str) -> Setup:
-    by_load = defaultdict[tuple[bool, float, float, str], list[_Held]](list)
-    for held in (held for result in results for held in _loads_held(result)):
-        size = held.users or held.rate or 0
-        by_load[held.users is None, size, held.to or 0, "" if size else held.load].append(held)
-    per_hour = _mean(cost.per_hour for result in results if (cost := result.summary.cost))
-    points = [_point(by_load[key], per_hour) for key in sorted(by_load)]
-    return Setup(
-        name=name,
-        repeats=len(results),
-        cost_per_hour=per_hour,
-        has_slo=all(result.summary.has_slo for result in results),
-        points=points,
-        best=_best(points, speed),
-        bend=bend_of([Served(point.size, point.throughput.of(speed) or 0, 0) for point in points]),
-    )
 
 
 def _curve(setup: Setup, speed: str, paced: bool) -> Iterator[tuple[_Place, Point]]:
@@ -195,7 +60,7 @@ def _mark_frontier(setups: list[Setup], speed: str, paced: bool) -> None:
     for setup in setups:
         lower: list[_Place] = []
         for at, point in _curve(setup, speed, paced):
-            if not any(each.pace * _TIE >= at.pace and each.speed * _TIE >= at.speed for each in lower):
+            if not any(each.pace * TIE >= at.pace and each.speed * TIE >= at.speed for each in lower):
                 placed.append((at, point))
             lower.append(at)
     for at, point in placed:
@@ -208,48 +73,99 @@ def _beats(one: _Place, other: _Place) -> bool:
     return min(ratios) * _SAME >= 1 and max(ratios) > _SAME
 
 
-def _range(low: float, high: float) -> str:
-    return " to ".join(dict.fromkeys((number(low), number(high))))
+def _range(*values: float) -> str:
+    return " to ".join(dict.fromkeys((number(min(values)), number(max(values)))))
 
 
-def _winner(setups: list[Setup], speed: str) -> str:
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def _advantages(one: Point, other: Point, speed: str) -> list[str]:
+    """What is better beyond noise at one load, each with its two values."""
+
+    def text(point: Point, name: str) -> str:
+        value = fmean(value_of(window, name) or 0 for window in point.windows)
+        return percent(value) if name == ERROR_RATE else number(value) + " ms" * (name != speed)
+
+    names = ranking.leads(one, other, speed)
+    if names or ranking.leads(other, one, speed):
+        tails = ranking.leads_in_tails(one, other)
+        names += [tail for tail in tails if f"{tail.partition('.')[0]}.p50" not in names]
+    found = [f"{label_of(name)} ({text(one, name)} against {text(other, name)})" for name in names]
+    if ranking.has_more_hits(one, other):
+        found.append(f"cache hits ({percent(one.cached_share)} against {percent(other.cached_share)})")
+    return found
+
+
+def _differences(one: Setup, other: Setup, speed: str) -> Iterator[str]:
+    """At the best load of two set-ups, if that is the same; if neither has one, at their lowest."""
+    ours = one.best_point or one.points[0]
+    theirs = other.at(ours)
+    if not theirs or (one.best_point and theirs is not other.best_point):
+        return
+    clauses = [
+        f"{setup.name} is better in {_listed(found)}"
+        for setup, a, b in ((one, ours, theirs), (other, theirs, ours))
+        if a.held_in_full and b.held_in_full and (found := _advantages(a, b, speed))
+    ]
+    if clauses:
+        yield f"At {ours.load}, {'; '.join(clauses)}."
+
+
+def _tie(tied: list[Setup], differ: bool, speed: str, within: str) -> str:
+    names, bests = _listed([each.name for each in tied]), [each.best_point for each in tied]
+    speeds = [best.throughput.of(speed) or 0 for best in bests if best]
+    served = f"{_range(*speeds)} {label_of(speed)}"
+    if differ:
+        return f"There is no winner among {names}, which serve {served} {within}."
+    if len({best and best.load for best in bests}) > 1:
+        loads = [f"{best.load if best else 'none'} for {s.name}" for s, best in zip(tied, bests, strict=True)]
+        return f"{names} cannot be told apart by these runs, whose best loads are {_listed(loads)}."
+    if max(speeds) > min(speeds) * TIE:
+        return f"{names} cannot be told apart: the gap from {served} {within} may be chance."
+    return f"{names} cannot be told apart: they serve about the same {within}, {served}."
+
+
+def _winner(first: Setup, best: Point, runner_up: Setup | None, speed: str, within: str) -> str:
+    most = best.throughput.of(speed) or 0
+    served = f"{within}: {number(most)} {label_of(speed)} at {best.load}"
+    if not runner_up or not (second := runner_up.best_point):
+        return f"{'Only ' if runner_up else ''}{first.name} has a load {served}."
+    searched = first.capacity and runner_up.capacity
+    if not searched and runner_up.at(best) is second and speed not in ranking.leads(best, second, speed):
+        return f"{first.name} is the fastest {served}, the same load as {runner_up.name}."
+    if best.rate or (searched and first.bend is None) or not (less := second.throughput.of(speed)):
+        return f"{first.name} serves the most {served}, against {second.load} for {runner_up.name}."
+    lead = percent(round(most / less - 1, 2))
+    return f"{first.name} serves the most {served}, {lead} more than {runner_up.name}."
+
+
+def _ranked(setups: list[Setup], leaders: list[int], speed: str) -> Iterator[str]:
     within = "within the SLO" if all(setup.has_slo for setup in setups) else "without failures"
-    ranked = sorted(
-        (
-            (best.throughput.of(speed) or 0, setup.name, best.load)
-            for setup in setups
-            if (best := setup.best_point)
-        ),
-        key=lambda each: -each[0],
-    )
-    if not ranked:
-        return f"No set-up has a load {within}."
-    (most, first, load), unit = ranked[0], label_of(speed)
-    if len(ranked) == 1:
-        only = "Only " if len(setups) > 1 else ""
-        return f"{only}{first} has a load {within}: {number(most)} {unit} at {load}."
-    less, second, _ = ranked[1]
-    if most < less * _TIE:
-        return f"{first} and {second} serve about the same {within}: {_range(less, most)} {unit}."
-    lead = f", {percent(round(most / less - 1, 2))} more than {second}" if less else ""
-    return f"{first} serves the most {within}: {number(most)} {unit} at {load}{lead}."
+    first, *others = (setups[at] for at in dict.fromkeys([*leaders, *ranking.by_throughput(setups, speed)]))
+    differences = list(_differences(first, others[0], speed)) if others else []
+    if not (best := first.best_point):
+        yield f"No set-up has a load {within}."
+    elif leaders[1:]:
+        yield _tie([setups[at] for at in sorted(leaders)], bool(differences), speed, within)
+    else:
+        yield _winner(first, best, next(iter(others), None), speed, within)
+    yield from differences
 
 
 def _cheapest(setups: list[Setup], speed: str) -> Iterator[str]:
-    by_output = speed == TOKENS_PER_S
-    priced = sorted(
-        (price, setup.name)
-        for setup in setups
-        if (best := setup.best_point) and (cost := best.cost)
-        if (price := cost.per_million_output_tokens if by_output else cost.per_million_tokens) is not None
-    )
-    if len(priced) > 1:
-        (least, name), (more, other) = priced[:2]
-        what = f"a million {'output ' if by_output else ''}tokens"
-        if more < least * _TIE:
-            yield f"{name} and {other} cost about the same, {_range(least, more)} for {what}."
-        else:
-            yield f"{name} is the cheapest, at {number(least)} for {what} against {number(more)} for {other}."
+    costs = {s.name: cost for s in setups if (cost := ranking.cost_at_best(s, speed)) is not None}
+    what = f"a million {'output ' * (speed == TOKENS_PER_S)}tokens"
+    unit = "in the unit of `cost_per_hour`"
+    names = [setups[index].name for index in ranking.cheapest(setups, speed)]
+    if names[1:]:
+        span = _range(*(costs[name] for name in names))
+        yield f"The costs of {_listed(names)} cannot be told apart: {span} for {what}, {unit}."
+    elif names:
+        least, other = costs.pop(names[0]), min(costs, key=costs.__getitem__)
+        against = f"against {number(costs[other])} for {other}"
+        yield f"{names[0]} is the cheapest, at {number(least)} for {what} {against}, {unit}."
 
 
 def _most_at(pace: float, curve: list[_Place]) -> float:
@@ -259,32 +175,57 @@ def _most_at(pace: float, curve: list[_Place]) -> float:
     return max([between, *(at.speed for at in curve if at.pace >= pace)])
 
 
-def _where(setups: list[Setup], speed: str, paced: bool) -> Iterator[str]:
-    """Who has the most throughput, from the slowest pace for each user that was seen to the fastest."""
-    curves = {s.name: curve for s in setups if (curve := [at for at, _ in _curve(s, speed, paced)])}
-    leads = []
-    for pace in sorted({at.pace for curve in curves.values() for at in curve}) if len(curves) > 1 else ():
-        # A set-up that is only a little slower for each user does not lose by that.
-        most, name = max((_most_at(pace, curve), name) for name, curve in curves.items())
-        if all(
-            most > _TIE * _most_at(pace / _TIE, curve) for other, curve in curves.items() if other != name
-        ):
-            leads.append((name, pace))
+def _stretches(setups: list[Setup], speed: str, paced: bool) -> Iterator[tuple[str, float, float]]:
+    """Who surely has the most throughput, and from which pace for each user to which. 0 is the slowest."""
+    figure = "tpot_ms.p50" if paced else "e2e_ms.p50"
+    curves, at_least, at_most, open_below = {}, {}, {}, {}
+    for setup in setups:
+        if placed := [(at, doubt(p, figure), doubt(p, speed)) for at, p in _curve(setup, speed, paced)]:
+            name = setup.name
+            curves[name] = [at for at, *_ in placed]
+            at_least[name] = [_Place(at.pace / x, at.speed / y) for at, x, y in placed]
+            at_most[name] = [_Place(at.pace * x * TIE, at.speed * y * TIE) for at, x, y in placed]
+            # A search, or a run that was cut short, did not show what it serves at a slower pace.
+            whole = setup.complete and not setup.capacity and all(p.held_in_full for p in setup.points)
+            open_below[name] = 0 if whole else min(at_most[name]).pace
 
-    def words(pace: float) -> str:
-        return (
-            f"{number(pace)} tokens/s for each user" if paced else f"a median e2e of {number(1000 / pace)} ms"
+    def leader(pace: float) -> str:
+        return max(curves, key=lambda name: _most_at(pace, curves[name]))
+
+    def is_sure(name: str, pace: float) -> bool:
+        """Its own curve at its worst must top every other at its best."""
+        at, low = min(pair for pair in zip(curves[name], at_least[name], strict=True) if pair[0].pace >= pace)
+        slower = min(pace * low.pace / at.pace, low.pace)
+        most = _most_at(slower, at_least[name])
+        return all(
+            slower > open_below[other] and most > _most_at(slower, at_most[other])
+            for other in curves
+            if other != name
         )
 
-    stretches = [(name, [pace for _, pace in paces]) for name, paces in groupby(leads, lambda each: each[0])]
-    if len(stretches) == 1:
-        name, paces = stretches[0]
-        span = f"between {words(paces[0])} and {words(paces[-1])}" if paces[1:] else f"at {words(paces[0])}"
-        yield f"{name} is ahead {span}, and nowhere behind."
-    elif stretches:
-        (first, paces), *later = stretches
-        rest = "".join(f", and {name} from {words(paces[0])}" for name, paces in later)
-        yield f"{first} is ahead up to {words(paces[-1])}{rest}."
+    paces = sorted({at.pace for curve in curves.values() for at in curve}) if len(curves) > 1 else []
+    # A lead reaches back to the pace before, if the curve that led there ends there.
+    leads = [
+        (name, before if not before or (leader(before * 1.0001) == name != leader(before)) else pace, pace)
+        for before, pace in pairwise([0, *paces])
+        if is_sure(name := leader(pace), pace)
+    ]
+    for name, its in groupby(leads, lambda each: each[0]):
+        ends = [end for _, *both in its for end in both]
+        yield name, ends[0], ends[-1]
+
+
+def _where(setups: list[Setup], speed: str, paced: bool) -> Iterator[str]:
+    def span(since: float, to: float) -> str:
+        first, last = (number(pace if paced else ratio(1000, pace)) for pace in (since, to))
+        if not since:
+            return f"{'up' if paced else 'down'} to {last}"
+        return f"at {last}" if first == last else f"from {first} to {last}"
+
+    if stretches := [(name, span(since, to)) for name, since, to in _stretches(setups, speed, paced)]:
+        (first, its), *later = stretches
+        unit = "tokens/s for each user" if paced else "ms of median e2e"
+        yield f"{_listed([f'{first} is ahead {its} {unit}', *map(' '.join, later)])}."
 
 
 def _warnings(named: list[tuple[str, Sequence[Result]]], setups: list[Setup]) -> Iterator[str]:
@@ -295,8 +236,10 @@ def _warnings(named: list[tuple[str, Sequence[Result]]], setups: list[Setup]) ->
     slos = [result.config.slo for result in results if result.config]
     if any(slo != slos[0] for slo in slos):
         yield "The SLOs differ, and each set-up is judged by its own."
+    tried = {point.size for setup in setups for point in setup.points}
     for setup in setups:
-        if (points := setup.points)[1:] and setup.best == len(points) - 1 and setup.bend is None:
+        points = setup.points
+        if setup.may_serve_more and len(tried) > 1:
             yield f"{setup.name} passed at its highest load, {points[-1].load}, so it may serve more."
         if undecided := [point.load for point in points if point.met is None]:
             yield (
@@ -322,9 +265,13 @@ def side_by_side(setups: Sequence[Sequence[Result]], names: Sequence[str] | None
         TOKENS_PER_S if any(each.throughput.output_tokens_per_s for each in summaries) else "requests_per_s"
     )
     paced = all(each.metrics["tpot_ms"] for each in summaries if each.requests.ok)
-    found = [_setup(name, results, speed) for name, results in named]
+    found = [setup_of(name, results, speed) for name, results in named]
     _mark_frontier(found, speed, paced)
-    verdict = " ".join([_winner(found, speed), *_cheapest(found, speed), *_where(found, speed, paced)])
+    leaders = ranking.leaders(found, speed)
+    verdict = " ".join(
+        [*_ranked(found, leaders, speed), *_cheapest(found, speed), *_where(found, speed, paced)]
+    )
     if any(each.requests.ok and each.throughput.of(speed) is None for each in summaries):
         verdict = "No set-up is named the best, as only some of them have output tokens to count."
-    return SideBySide(verdict, list(_warnings(named, found)), speed, paced, found)
+        leaders = [index for index, setup in enumerate(found) if setup.best is not None]
+    return SideBySide(verdict, list(_warnings(named, found)), speed, paced, found, leaders)

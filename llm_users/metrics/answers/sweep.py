@@ -9,7 +9,7 @@ from llm_users.metrics.summary import Stage, Summary, Sweep
 
 BEND_EXPONENT = 0.5
 """Past the bend, throughput grows by less than this power of the load."""
-_SIGMAS = 2.5
+_SIGMAS = 2
 _DRIFT = 0.02
 """The share by which a server's speed may differ from one stage to the next, unseen within either."""
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
-from llm_users.metrics.answers.setups import Point, SideBySide
+from llm_users.metrics.answers.loads import Point, Setup
+from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.stats.quantiles import PERCENTILES
 from llm_users.metrics.summary import Cost, FlowGroup, Group, Metrics, Stats, Summary
 from llm_users.text.safe import one_line
@@ -85,8 +86,9 @@ def summary_csv(summary: Summary) -> str:
     return _csv([{"group": kind, "name": name, **row} for kind, name, row in rows])
 
 
-def _point_row(point: Point, best: bool) -> _Row:
-    rates = point.throughput
+def _point_row(setup: Setup, point: Point) -> _Row:
+    rates, best = point.throughput, point is setup.best_point
+    capacity = setup.capacity._asdict() if setup.capacity and best else {}
     cost = asdict(point.cost) if point.cost else dict.fromkeys(Cost.__struct_fields__)
     return {
         "load": point.load,
@@ -106,6 +108,9 @@ def _point_row(point: Point, best: bool) -> _Row:
         "best": best,
         **{f"cost_{key}": value for key, value in cost.items()},
         **_statistics(point.metrics, list(PERCENTILES)),
+        **{name.replace(".", "_", 1): value for name, value in point.bounded.items()},
+        "cached_share": point.cached_share,
+        **{f"capacity_{end}": value for end, value in capacity.items()},
     }
 
 
@@ -113,8 +118,13 @@ def setups_csv(sides: SideBySide) -> str:
     """A row for each load of each set-up."""
     return _csv(
         [
-            {"label": setup.name, "repeats": setup.repeats, **_point_row(point, index == setup.best)}
-            for setup in sides.setups
-            for index, point in enumerate(setup.points)
+            {
+                "label": setup.name,
+                "repeats": setup.repeats,
+                **_point_row(setup, point),
+                "leader": index in sides.leaders,
+            }
+            for index, setup in enumerate(sides.setups)
+            for point in setup.points
         ]
     )

@@ -166,14 +166,11 @@ def load_result(path: str | Path) -> Result:
     folder = results_folder(path)
     if (folder / REQUESTS).is_file():
         tally = load(folder)
-        return Result(str(path), tally.summary(), tally.config)
+        return Result(str(path), tally.summary(), tally.config, read_search(folder))
     if (summary := stored_summary(folder)) is None:
         raise InputError(f"{folder} has neither {REQUESTS} nor a whole {SUMMARY}. Restore one of them.")
-    return Result(
-        str(path),
-        summary,
-        load_config(folder / CONFIG, any_api=True) if (folder / CONFIG).is_file() else None,
-    )
+    config = load_config(folder / CONFIG, any_api=True) if (folder / CONFIG).is_file() else None
+    return Result(str(path), summary, config, read_search(folder))
 
 
 def read_summary(folder: Path) -> Summary:

@@ -5,7 +5,8 @@ from itertools import cycle
 from typing import Generic, NamedTuple, TypeVar
 
 from llm_users.datatypes.figures import MAIN, label_of
-from llm_users.metrics.answers.setups import Point, Setup, SideBySide
+from llm_users.metrics.answers.loads import Point, Setup
+from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.summary import Stage, Summary
 from llm_users.reports.html.chart import (
     COLOURS,

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from llm_users.datatypes.figures import label_of
+from llm_users.datatypes.figures import LATENCIES, label_of
 from llm_users.metrics.answers.changes import BETTER, SAME, UNDECIDED, WORSE, Change
 from llm_users.metrics.answers.compare import Comparison
+from llm_users.metrics.answers.loads import TOKENS_PER_S, Point, Setup
 from llm_users.metrics.answers.repeats import Spread, spread
-from llm_users.metrics.answers.setups import TOKENS_PER_S, Point, Setup, SideBySide
+from llm_users.metrics.answers.setups import SideBySide
+from llm_users.metrics.stats.quantiles import PERCENTILES
 from llm_users.metrics.summary import Summary
 from llm_users.reports.text.groups import result_cell, short_load, statistic_text
 from llm_users.reports.text.table import NOTHING, Cell, Column, ColumnKind, IntervalBar, Table, make_table
@@ -110,18 +112,30 @@ def _column(
     return Column(title, unit, lambda row: cell(row.point) if row.point else NOTHING, kind, page_only)
 
 
+def _in_order(name: str) -> tuple[int, float]:
+    figure, _, share = name.partition(".p")
+    return LATENCIES.index(figure), float(share)
+
+
 def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[Column[_Row]]:
     def rate(name: str, value: Callable[[Point], float | None]) -> Column[_Row]:
         title, _, unit = label_of(name).partition(" ")
         return _column(title, unit, lambda point: number(value(point)))
 
-    def latency(name: str, statistic: str, page_only: bool) -> Column[_Row]:
-        return _column(
-            label_of(name),
-            f"{statistic}, ms",
-            lambda point: statistic_text(point.metrics[name], name, statistic),
-            page_only=page_only,
-        )
+    def latency(name: str, page_only: bool) -> Column[_Row]:
+        figure, _, statistic = name.partition(".")
+
+        def cell(point: Point) -> str:
+            if name in point.bounded or statistic not in PERCENTILES:
+                return number(point.bounded.get(name))
+            return statistic_text(point.metrics[figure], figure, statistic)
+
+        return _column(label_of(figure), f"{statistic}, ms", cell, page_only=page_only)
+
+    def interval(row: _Row) -> str:
+        if not (ends := row.setup.capacity):
+            return NOTHING
+        return f"{number(ends.low)} {f'to {number(ends.high)}' if ends.high else 'or more'}"
 
     def cost(point: Point) -> str:
         return number(
@@ -130,6 +144,9 @@ def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[
 
     streamed = any(row.point and row.point.metrics["ttft_ms"] for row in rows)
     first = "ttft_ms" if streamed else "e2e_ms"
+    bounded = {name for point in sides.points for name in point.bounded}
+    unbounded = {first, *["tpot_ms"] * streamed} - {name.partition(".")[0] for name in bounded}
+    latencies = sorted({f"{first}.p50", *bounded, *(f"{figure}.p99" for figure in unbounded)}, key=_in_order)
     return [
         Column("set-up", "", lambda row: row.setup.name, "words"),
         Column(
@@ -137,11 +154,11 @@ def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[
             "",
             lambda row: short_load(row.point.load) if row.point else "none",
         ),
+        *[Column("interval", "", interval)] * best,
         rate(sides.speed, lambda point: point.throughput.of(sides.speed)),
         *[rate("user_tokens_per_s", lambda point: point.user_tokens_per_s)] * sides.paced,
-        latency(first, "p50", True),
-        latency(first, "p99", False),
-        *[latency("tpot_ms", "p99", not best)] * streamed,
+        *(latency(name, not (best or name in bounded or name.startswith(first))) for name in latencies),
+        _column("cache", "hits", lambda point: percent(point.cached_share)),
         *[Column[_Row]("price", "an hour", lambda row: number(row.setup.cost_per_hour), page_only=True)]
         * best,
         _column(
@@ -157,7 +174,9 @@ def best_loads(sides: SideBySide) -> Table:
     rows = [_Row(setup, setup.best_point) for setup in sides.setups]
     bounded = any(setup.has_slo for setup in sides.setups)
     title = "The best load of each within its SLO" if bounded else "The best load of each"
-    return make_table(title, _point_columns(sides, rows, best=True), rows)
+    priced = any(setup.cost_per_hour is not None for setup in sides.setups)
+    note = "Prices and costs are in the unit of `cost_per_hour`." * priced
+    return make_table(title, _point_columns(sides, rows, best=True), rows, note)
 
 
 def all_loads(sides: SideBySide) -> Table:
