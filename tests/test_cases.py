@@ -35,7 +35,7 @@ def test_prompts_are_128_tokens_to_a_server_that_counts_them(runs):
 
     with mock.Mock(answer) as server:
         sections = {"workload": {"input_tokens": 128}, "load": {"requests": 20}}
-        config = runs.config(server.url, tokenizer=tokenizers.save(runs.folder / "bpe"), **sections)
+        config = runs.config(server.url, "tgi", tokenizer=tokenizers.save(runs.folder / "bpe"), **sections)
         run = runs.run(config).wait(0)
     assert lengths == [record["input_tokens"] for record in run.records] == [128] * 20
 

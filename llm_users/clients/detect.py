@@ -77,15 +77,15 @@ def _by_routes(inspector: ServerInspector) -> tuple[str, ...]:
     routes = [(api, cast(Adapter, find_api(api)).request_path(target)) for api in ("tgi", "openai-chat")]
     for api, path in (*routes, ("tgi", root)):  # Some hosts of TGI pass on only the URL itself.
         status, _ = inspector.ask(path, waits=True, post=b"{}")
-        if silent := inspector.timed_out or not inspector.has_answered:
+        if not inspector.has_answered:
+            fix = "Check target.url, and that the server is running."
+            raise InputError(f"No answer from {url}.", fix, key="target.url")
+        if not status and inspector.refusal:
             break
-        if status not in _NO_SUCH_ROUTE:
+        if status not in _NO_SUCH_ROUTE:  # Even with no answer: a route that is missing says so at once.
             return (api,)
     if inspector.refusal:
         raise key_refused(target, f"{url} answered {inspector.refusal[0]}", inspector.refusal[1])
-    if silent:
-        fix = "Check target.url, and that the server is running."
-        raise InputError(f"No answer from {url} shows which API it speaks.", fix, key="target.url")
     raise InputError(
         f"{url} answers, but not as TGI (/info), an OpenAI-compatible server (/v1/models) or "
         "Triton (/v2) would.",

@@ -117,12 +117,12 @@ class ServerInspector:
     def __init__(self, target: Target, progress: Progress, headers: Mapping[str, str] = {}) -> None:
         self.target, self.progress, self._headers = target, progress, headers
         self.warnings: list[str] = []
-        self.ready = self.has_answered = self.timed_out = False
+        self.ready = self.has_answered = False
         self.refusal: tuple[int, str] | None = None
         """The status and the words of the latest 401 or 403."""
         self._address = target_address(target)
         self._waking = (502, 503) if self._address.host.endswith(".huggingface.cloud") else (503,)
-        self._reached = False
+        self._reached = self._timed_out = False
 
     def first_page(self, path: str, key: str, health: str) -> WireObject:
         """The JSON object that says what the server serves, or an empty one. A 503 is waited out.
@@ -166,19 +166,18 @@ class ServerInspector:
             nonlocal status, body
             try:
                 status, body = get(self.target, address, headers=self._headers, post=post)
-                self.timed_out = False
             except Failure as failure:
                 if status in self._waking:
                     return failure.message  # It may restart as it wakes.
                 if not self._reached and failure.name not in NO_ANSWER:
                     raise
-                self.timed_out = failure.name == failures.TIMEOUT
+                self._timed_out = failure.name == failures.TIMEOUT
             self._reached = True
             if not (waits and status in self._waking):
                 return None
             return f"status {status}, {one_line(scrubber(self.target)(error_words(body)), 120)}".strip(", ")
 
-        if post or not self.timed_out:  # A server whose pages hang may yet take requests.
+        if post or not self._timed_out:  # A server whose pages hang may yet take requests.
             wait_until_ready(self.target, self.progress, not_ready)
         self.has_answered |= status > 0
         if status in (401, 403):

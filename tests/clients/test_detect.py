@@ -48,6 +48,7 @@ def test_pages_tell_the_api_with_no_request_that_may_generate(pages, path, api):
     [
         ({"/generate_stream": INVALID, "/v1/chat/completions": INVALID}, {}, "tgi"),
         ({"/generate_stream": [CLOSE]}, {}, "tgi"),
+        ({"/generate_stream": [HANG]}, {}, "tgi"),
         ({"/generate_stream": INVALID}, {"/info": REFUSED}, "tgi"),
         ({"/generate_stream": INVALID}, {"/info": [HANG]}, "tgi"),
         ({"/": INVALID}, {}, "tgi"),

@@ -105,7 +105,9 @@ def test_the_form_reads_no_file_or_variable_and_takes_no_key_elsewhere(runs, sim
 
     assert "not on offer" in submit(web, llm_config=str(private))["message"]
     assert "key" in submit(web, host=other.url)["message"]
-    assert "no use for it" in post(llm_batch=4)["message"]
+    assert "no use for it" in post(llm_api="tgi", llm_batch=4)["message"]
+    assert "batch cannot go with `api: tgi`" in post(llm_api="auto", llm_batch=4)["message"]
+    http(f"{web.url}/llm/settings", {})
     assert (
         "variable"
         in submit(web, llm_config="configs/open.yaml", host=other.url + "?k=${TEAM_KEY}")["message"]

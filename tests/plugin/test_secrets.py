@@ -66,7 +66,7 @@ def leak(runs, locustfile, *flags):
     )
     with mock.Mock(echo) as server:
         config = runs.config(
-            server.url, target={"api_key_env": "MY_KEY"}, load={"requests": 8}, save_text=True
+            server.url, "tgi", {"api_key_env": "MY_KEY"}, load={"requests": 8}, save_text=True
         )
         env = {"MY_KEY": KEY, "PIN": PARTS[-1]}
         run = runs.locust(config, *flags, locustfile=runs.write("own.py", locustfile), env=env)
