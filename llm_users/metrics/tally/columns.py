@@ -119,7 +119,8 @@ class Columns:
     def read_late(self) -> Mask:
         """While the tester does not read, TCP holds the rest of a stream back and then sends it in bursts."""
         late: Mask = np.maximum(self.late_first, self.late_last) > TOUCHED_MS
-        return late | np.fromiter(map(bool, self._fields["late_gaps"]), bool, len(late))
+        late |= np.fromiter(map(bool, self._fields["late_gaps"]), bool, len(late))
+        return late
 
     @cached_property
     def buffered(self) -> Mask:
