@@ -118,9 +118,9 @@ def _in_order(name: str) -> tuple[int, float]:
 
 
 def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[Column[_Row]]:
-    def rate(name: str, value: Callable[[Point], float | None]) -> Column[_Row]:
+    def rate(name: str, value: Callable[[Point], float | None], page_only: bool = False) -> Column[_Row]:
         title, _, unit = label_of(name).partition(" ")
-        return _column(title, unit, lambda point: number(value(point)))
+        return _column(title, unit, lambda point: number(value(point)), page_only=page_only)
 
     def latency(name: str, page_only: bool) -> Column[_Row]:
         figure, _, statistic = name.partition(".")
@@ -144,6 +144,8 @@ def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[
 
     streamed = any(row.point and row.point.metrics["ttft_ms"] for row in rows)
     first = "ttft_ms" if streamed else "e2e_ms"
+    searched = any(setup.capacity for setup in sides.setups)
+    cached = any(point.cached_share for point in sides.points)
     bounded = {name for point in sides.points for name in point.bounded}
     unbounded = {first, *["tpot_ms"] * streamed} - {name.partition(".")[0] for name in bounded}
     latencies = sorted({f"{first}.p50", *bounded, *(f"{figure}.p99" for figure in unbounded)}, key=_in_order)
@@ -156,9 +158,9 @@ def _point_columns(sides: SideBySide, rows: Sequence[_Row], best: bool) -> list[
         ),
         *[Column("interval", "", interval)] * best,
         rate(sides.speed, lambda point: point.throughput.of(sides.speed)),
-        *[rate("user_tokens_per_s", lambda point: point.user_tokens_per_s)] * sides.paced,
-        *(latency(name, not (best or name in bounded or name.startswith(first))) for name in latencies),
-        _column("cache", "hits", lambda point: percent(point.cached_share)),
+        *[rate("user_tokens_per_s", lambda point: point.user_tokens_per_s, best and searched)] * sides.paced,
+        *(latency(name, not (name in bounded or name.startswith(first))) for name in latencies),
+        *[_column("cache", "hits", lambda point: percent(point.cached_share))] * cached,
         *[Column[_Row]("price", "an hour", lambda row: number(row.setup.cost_per_hour), page_only=True)]
         * best,
         _column(
