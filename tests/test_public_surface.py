@@ -85,7 +85,7 @@ KEYS = {
     "load.arrivals": "poisson constant gamma",
     "load.stages": "users rate to duration",
     "slo": SLO,
-    "search": "over min max step_duration",
+    "search": "over min max step_duration peak",
     "search.over": "rate users",
 }
 """The keys under each key, or the words that it takes."""

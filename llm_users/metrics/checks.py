@@ -85,6 +85,9 @@ class Check(msgspec.Struct, omit_defaults=True):
     """For a miss that is counted in requests, how likely so many are if the true share is just allowed."""
     stage: int | None = None
     """Among a run's checks, the index of the stage that this one is taken from."""
+    missed: int | None = None
+    allowed: float | None = None
+    """Where misses are counted: how many of `count` missed, and the share that may."""
 
     @property
     def passed(self) -> bool:

@@ -48,17 +48,22 @@ def _write(folder: ResultsFolder, tally: Tally, search: SearchResult | None, pro
     if summary.requests.hung:
         folder.mark_hung(tally.is_hung)
     write_reports(folder, tally, summary, search)
+    if search and search.limited_by and summary.findings:
+        search.limited_by.finding = str(summary.findings[0].__struct_config__.tag)
+        folder.replace(files.SEARCH, files.json_text(search))
     return summary
 
 
 def write_reports(folder: ResultsFolder, tally: Tally, summary: Summary, search: SearchResult | None) -> str:
     """Add the findings to `summary`, write it and the report, and return the report."""
+    limited_by = search.limited_by if search else None
     try:
         found = find(
             lambda: upgrade.records_for_findings(read_records(folder.path), tally.run),
             summary,
             tally.config,
             tally.run.server_software,
+            stages=limited_by.stages if limited_by else None,
         )
     except Exception as error:  # A fault in the findings must not cost the results of a long run.
         found = Found([], None)

@@ -93,7 +93,7 @@ def print_summary(summary: Summary, path: str | Path | None, search: SearchResul
         headline.warnings(summary, search),
         headline.misses(summary, search),
     )
-    for kind, text in headline.findings(summary):
+    for kind, text in headline.notes(summary, search):
         page.line(text, label=f"  {kind}: ")
     if path is not None:
         report = Path(path) / REPORT

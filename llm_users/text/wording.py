@@ -38,6 +38,14 @@ def plural(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{ending}"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = ((minutes // 60, "h"), (minutes % 60, "min"), (rest, "s"))
+    return " ".join(f"{count:,} {unit}" for count, unit in parts if count)
+
+
 def capitalized(text: str) -> str:
     """Unlike `str.capitalize`, this leaves the later letters as they are."""
     return text[:1].upper() + text[1:]

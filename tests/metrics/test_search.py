@@ -1,178 +1,238 @@
-"""Searches against a model: `slots` requests are served at once, each in 0.5 s, and the rest queue."""
+"""What a search does and says, against queueing models. Each reply of `fixed` takes 0.5 s."""
 
-import heapq
-import random
-
-import msgspec
 import pytest
+from msgspec.structs import replace
 
-from llm_users.datatypes.run_info import Phase, UserTime, WorkerInfo
-from llm_users.errors import Exit, InputError
+from llm_users.datatypes.run_info import WorkerInfo
+from llm_users.errors import Exit
 from llm_users.metrics.answers.search import Search
-from llm_users.metrics.tally import Tally
-from tests.support.records import START, as_json, config_with, failure, record, run_of
+from llm_users.metrics.answers.search.plan import Plan, plan_for
+from llm_users.metrics.answers.search.planner import Pace, pace_of
+from llm_users.metrics.checks import Kind
+from tests.support.queues import Played, Queue
+from tests.support.records import config_with, failure, record
 
-PREFILL, SERVICE = 0.1, 0.5
-
-
-def requests_of(window, seconds, slots, poisson):
-    """The start and the wait of each request, by first come, first served."""
-    free = [0.0] * slots
-    due = [user / window.users for user in range(window.users)] if window.users else [0.0]
-    while (at := heapq.heappop(due)) < seconds:
-        served = max(at, free[0])
-        heapq.heapreplace(free, served + SERVICE)
-        gap = None if window.users else poisson.expovariate(window.rate) if poisson else 1 / window.rate
-        heapq.heappush(due, served + SERVICE if window.users else at + gap)
-        yield at, served - at
+USERS, EVEN = {"search.over": "users", "load.ramp": 0}, {"load.arrivals": "constant"}
 
 
-def search_model(slots, plan, slo, *, poisson=None, drain=30, streams=True, spoil=None, looks=3):
-    plan = {"min": 1, "max": 1000, "step_duration": 12, **plan}
-    run = run_of([], {"search": plan, "slo": slo, "cost_per_hour": 3.6}, duration=None, status="incomplete")
-    now, seconds = START, plan["step_duration"]
-    tally, search = Tally(run.config, run.info, clock=lambda: now), Search(run.config)
-    while (load := search.next_load()) is not None:
-        index, window = len(run.info.stages), Phase(start=now, **{plan["over"]: load})
-        run.info.stages.append(window)
-        waiting = []
-        for at, wait in requests_of(window, seconds, slots, poisson):
-            ttft = (wait + PREFILL) * 1000
-            made = record(now - START + at, ttft, (SERVICE - PREFILL) * 1000, 2, stage=index)
-            if not streams:
-                made = msgspec.structs.replace(made, ttft_ms=None, tpot_ms=None, gaps=b"")
-            waiting.append(spoil(load, made) if spoil else made)
-        for look in range(1, looks + 1):
-            now = window.start + seconds * look / looks
-            tally.add([each for each in waiting if each.start + each.e2e_ms / 1000 <= now])
-            waiting = [each for each in waiting if each.start + each.e2e_ms / 1000 > now]
-            if look < looks and search.hopeless(tally.stage(index)):
-                break
-        window.end, now = now, now + drain
-        tally.add([cut_off(each, now) for each in waiting if each.start < window.end])
-        search.observe(tally.stage(index))
-    return as_json(search.result()), search.result().exit_status
+def fixed(slots):
+    return Queue(slots, 0.1, 0.4, 2, spread=0)
 
 
-def cut_off(made, now):
-    if made.start + made.e2e_ms / 1000 <= now:
-        return made
-    fields = {"status": "cut_off", "stage": made.stage, "e2e_ms": (now - made.start) * 1000}
-    return failure(made.elapsed, "cut_off", **fields)
+def searched(queue, *settings, seed=0, spoil=None, **slo):
+    merged = {"search.step_duration": 3, "slo": slo} | {k: v for each in settings for k, v in each.items()}
+    return Played(queue, merged, seed, spoil).search()
+
+
+def failed(made, error="http_500"):
+    return failure(made.elapsed, error, stage=made.stage)
 
 
 @pytest.mark.parametrize("slots", [1, 7, 45])
 def test_users_to_one_user(slots):
-    result, status = search_model(slots, {"over": "users"}, {"ttft_ms": 102})
-    assert result["capacity"] == {"over": "users", "value": slots, "low": slots, "high": slots + 1}
-    assert (result["limit"], status) == ("server", Exit.OK)
+    result = searched(fixed(slots), USERS, {"search.step_duration": None}, ttft_ms=120)
+    capacity, held = result.capacity, result.steps[result.best]
+    assert (capacity.value, capacity.low, capacity.high) == (slots, slots, slots + 1)
+    assert capacity.interval[0] <= slots <= capacity.interval[1] <= slots + 1
+    assert (result.limit, result.exit_status) == ("server", Exit.OK)
+    assert (held.purpose, held.value, held.passed) == ("hold", slots, True) and held.duration_s >= 60
+    assert (result.limited_by.kind, result.limited_by.figure) == (Kind.ATTAINMENT, "ttft_ms")
+    assert f"limited by the bound on TTFT: at {slots + 1} users" in result.verdict
 
 
-@pytest.mark.parametrize("slots", [3, 8, 13])
+@pytest.mark.parametrize("slots", [3, 13])
+@pytest.mark.parametrize("slo", [{"ttft_ms": 150}, {"ttft_ms": 1e6}, {"e2e_ms": {"p90": 1e6}}])
+def test_an_even_rate_comes_near_what_the_server_completes_however_loose_the_slo(slots, slo):
+    result = searched(fixed(slots), EVEN, {"cost_per_hour": 3.6, "search.step_duration": 10}, **slo)
+    assert 0.9 <= result.capacity.value / (2 * slots) <= 1 and result.limit == "server"
+    assert result.cost.per_million_output_tokens == pytest.approx(500 / result.capacity.value, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_no_bound_on_latency_a_rate_has_its_bend_where_the_queue_starts_to_grow(seed):
+    queue = Queue(8, 0.1, 0.02, 20)
+    result = searched(queue, {"search.step_duration": None}, seed=seed)
+    low, high = result.capacity.interval
+    assert (result.limit, result.exit_status) == ("bend", Exit.OK)
+    assert 0.8 * queue.most_per_s <= result.capacity.value <= low <= queue.most_per_s <= high
+    assert result.verdict.startswith("The bend") and "SLO" not in result.verdict and "TTFT" in result.verdict
+
+
 @pytest.mark.parametrize(
-    ("slo", "options"),
-    [({"ttft_ms": 150}, {}), ({"ttft_ms": 1e6}, {"drain": 1}), ({"e2e_ms": 1e6}, {"streams": False})],
+    ("queue", "least", "most"),
+    [(Queue(8, 0.1, 0.02, 20), 8, 9), (fixed(1), 1, 1), (Queue(500, 0.02, 0.01, 20, 0.0005), 16, 25)],
 )
-def test_rate_within_five_percent_however_loose_the_slo(slots, slo, options):
-    result, _ = search_model(slots, {"over": "rate"}, slo, **options)
-    capacity = result["capacity"]
-    assert capacity["value"] == pytest.approx(slots / SERVICE, rel=0.05)
-    assert capacity["high"] <= capacity["low"] * 1.05
-    assert result["cost"]["per_million_output_tokens"] == pytest.approx(
-        1000 / (2 * capacity["value"]), rel=0.1
-    )
+def test_with_no_bound_on_latency_users_have_their_bend_where_throughput_levels_off(queue, least, most):
+    """The last doubles its time for a token at 20 users."""
+    result = searched(queue, {"search.over": "users"})
+    assert result.limit == "bend" and least <= result.capacity.value <= most
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_rate_with_poisson_arrivals(seed):
-    plan = {"over": "rate", "min": 2, "step_duration": 30}
-    result, _ = search_model(10, plan, {"ttft_ms": 1e6}, poisson=random.Random(seed))
-    assert result["capacity"]["value"] == pytest.approx(20, rel=0.05)
+@pytest.mark.parametrize("queue", [Queue(64, 0.01, 0.002, 20), Queue(8, 2, 0.5, 100)])
+def test_the_first_replies_say_where_to_start_and_how_long_a_step_must_be(queue):
+    played = Played(queue, {"slo.ttft_ms": 2000 * queue.prefill, "search.step_duration": 0.1, **EVEN})
+    result = played.search()
+    assert 0.5 < result.steps[0].value * queue.reply < 2 and result.limit == "server"
+    assert 0.5 < result.capacity.value / queue.most_per_s < 1
+    assert all(step.duration_s > 3 * queue.reply for step in result.steps if not step.ended_early)
+    assert not any(step.requests.cut_off for step in result.steps if step.passed)
+
+
+def test_it_takes_about_as_long_as_it_says():
+    played = Played(Queue(16, 0.3, 0.1, 15), {"slo.ttft_ms": {"p95": 800}})
+    played.search()
+    said = int(played.said[0].rpartition("about ")[2].removesuffix(" min."))
+    assert 0.5 < played.now / 60 / said < 2
+
+
+def test_the_pace_leaves_out_a_cold_first_reply_and_spans_a_conversation():
+    records = [record(0, 30_000), *(record(30 + 2 * n, 820, turn=n % 3 + 1) for n in range(1, 10))]
+    assert pace_of(records[:2], 33, True) is None and pace_of([], 100, True) is None
+    assert pace_of(records, 50, True) == pytest.approx(Pace(1, 2, 6, True))
+    assert not pace_of([failure(n) for n in range(6)], 1, True).answered
+    assert not pace_of([], 11, False).answered
+
+
+def test_it_goes_lower_than_it_began_unless_min_is_written():
+    slo = {"ttft_ms": {"p90": 300}}
+    result = searched(fixed(1), {"search.step_duration": 200}, **slo)
+    assert result.limit == "server" and result.capacity.value < result.steps[0].value / 4
+    result = searched(fixed(1), {"search.min": 1.5, "search.step_duration": 200}, **slo)
+    assert (result.limit, result.capacity.value, result.exit_status) == ("min", None, Exit.FELL_SHORT)
+    assert {step.value for step in result.steps} == {1.5} and "at 1.5 requests/s, the p90" in result.verdict
 
 
 def test_a_growing_queue_does_not_pass_though_latencies_meet_the_slo():
-    result, status = search_model(10, {"over": "rate", "min": 22}, {"ttft_ms": 60_000})
-    (step,) = result["steps"]
-    assert step["slo"]["met"] and step["queue"]["growth"] == pytest.approx(0.1, rel=0.1)
-    assert (result["limit"], result["capacity"]["value"], status) == ("min", None, Exit.FELL_SHORT)
-    assert "search.min" in result["verdict"] and "queue kept growing" in result["verdict"]
+    result = searched(fixed(10), EVEN, {"search.min": 24, "search.step_duration": 12}, ttft_ms=60_000)
+    assert all(step.slo.met and not step.passed for step in result.steps)
+    assert result.limit == "min" and "queue kept growing" in result.verdict
 
 
-@pytest.mark.parametrize(("over", "slo"), [("users", 150), ("rate", 150), ("rate", 1e6)])
-def test_a_hopeless_step_ends_early_and_a_good_one_does_not(over, slo):
-    result, _ = search_model(10, {"over": over, "min": 9}, {"ttft_ms": slo}, looks=12)
-    first, worst = result["steps"][0], max(result["steps"], key=lambda step: step["value"])
-    assert (first["passed"], first["ended_early"], first["duration_s"]) == (True, False, 12)
-    assert (worst["passed"], worst["ended_early"]) == (False, True) and worst["duration_s"] <= 6
+@pytest.mark.parametrize(("settings", "slo"), [(USERS, 150), (EVEN, 150), (EVEN, 1e6)])
+def test_a_hopeless_step_ends_early_and_a_good_one_does_not(settings, slo):
+    result = searched(fixed(10), settings, {"search.min": 9, "search.step_duration": 12}, ttft_ms=slo)
+    first, worst = result.steps[0], max(result.steps, key=lambda step: step.value)
+    assert (first.passed, first.ended_early, round(first.duration_s)) == (True, False, 12)
+    assert (worst.passed, worst.ended_early) == (False, True) and worst.duration_s < 7
 
 
-def test_it_says_when_the_limit_was_max():
-    result, status = search_model(50, {"over": "users", "max": 5}, {"ttft_ms": 150})
-    assert [step["value"] for step in result["steps"]] == [1, 2, 4, 5]
-    assert (result["limit"], result["capacity"]["high"], status) == ("max", None, Exit.OK)
+@pytest.mark.parametrize("slo", [{"ttft_ms": 150}, {}])
+def test_max_binds_and_is_held(slo):
+    result = searched(fixed(50), USERS, {"search.max": 5, "search.peak": 12}, **slo)
+    assert [step.value for step in result.steps] == [1, 2, 4, 5, 5]
+    assert (result.limit, result.capacity.high, result.exit_status) == ("max", None, Exit.OK)
+    assert result.plan.replicas == 3 and result.limited_by is None
+
+
+def test_a_load_that_fails_only_when_it_is_held_is_not_the_answer():
+    played = Played(fixed(20), {**USERS, "slo.ttft_ms": 120, "search.step_duration": 3})
+
+    def runs_hot(load, made):
+        since = made.start - played.run.info.stages[-1].start if made.stage is not None else 0
+        return replace(made, ttft_ms=400) if load > 15 and since > 9.5 else made
+
+    played.spoil = runs_hot
+    result = played.search()
+    holds = [(step.value, step.passed) for step in result.steps if step.purpose == "hold"]
+    assert holds[0][0] > 15 and not holds[0][1] and holds[-1] == (result.capacity.value, True)
+    assert 10 <= result.capacity.value <= 15 < result.capacity.low
+
+
+def test_one_stray_failure_does_not_end_the_climb():
+    strays = []
+
+    def once(load, made):
+        if load == 4 and not strays:
+            strays.append(made)
+            return failed(made)
+        return made
+
+    result = searched(fixed(20), USERS, {"search.step_duration": 10}, spoil=once, ttft_ms=120)
+    assert result.capacity.value >= 19 and "a step failed: at 4 users" in result.warnings[-1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_server_that_fails_at_any_load_gets_no_capacity_by_luck(seed):
+    def spoil(_, made):
+        return failed(made) if hash((seed, made.start)) % 50 == 0 else made
+
+    result = searched(fixed(20), {"search.step_duration": None}, seed=seed, spoil=spoil, ttft_ms=500)
+    assert (result.capacity.value, result.plan, result.exit_status) == (None, None, Exit.FELL_SHORT)
+
+
+def test_a_server_that_answers_nothing_is_asked_once():
+    result = searched(fixed(20), spoil=lambda _, made: failed(made))
+    assert len(result.steps) == 1 and result.limit == "min" and "100% of requests failed" in result.verdict
+
+
+def test_refusals_are_a_limit_with_no_bound_on_latency():
+    result = searched(
+        fixed(50), USERS, spoil=lambda load, made: failed(made, "http_429") if load > 11 else made
+    )
+    assert (result.limit, result.capacity.value) == ("server", 11) and "the error rate" in result.verdict
+
+
+def test_a_rare_scenario_is_not_hidden_by_the_rest():
+    """Above 12 users, a tenth of the twentieth that is `rag` misses: 0.5% of all, which the SLO allows."""
+    counts = iter(range(10**9))
+
+    def spoil(load, made):
+        count = next(counts)
+        slow = load > 12 and count % 200 == 0
+        return replace(made, scenario="chat" if count % 20 else "rag", ttft_ms=400 if slow else made.ttft_ms)
+
+    mix = {"workload.scenarios": [{"name": "chat"}, {"name": "rag"}], "search.step_duration": 30}
+    result = searched(fixed(30), USERS, mix, spoil=spoil, ttft_ms=120)
+    assert result.capacity.value <= 12 and result.limited_by.name == "rag"
+
+
+def late(made, ms):
+    return replace(made, touched=True, late_ms=ms, late_first_ms=ms, late_last_ms=ms)
 
 
 @pytest.mark.parametrize(("tester_limit", "limit", "value"), [(6, "tester", 6), (14, "server", 10)])
 def test_the_tester_is_the_limit_only_if_it_fails_first(tester_limit, limit, value):
     def spoil(load, made):
-        return (
-            msgspec.structs.replace(
-                made, touched=True, late_ms=50, late_first_ms=50, late_last_ms=50, ttft_ms=150
-            )
-            if load > tester_limit
-            else made
-        )
+        return replace(late(made, 50), ttft_ms=150) if load > tester_limit else made
 
-    result, status = search_model(10, {"over": "users"}, {"ttft_ms": 102}, spoil=spoil)
-    assert (result["limit"], result["capacity"]["value"]) == (limit, value)
-    assert status == (Exit.UNTRUSTED if limit == "tester" else Exit.OK)
-
-
-def test_a_search_needs_its_section_and_says_when_it_did_not_finish():
-    with pytest.raises(InputError, match="`search` section"):
-        Search(config_with())
-    assert Search(config_with({"search.over": "rate"})).result().limit == "unfinished"
+    result = searched(fixed(10), USERS, {"search.step_duration": 10}, spoil=spoil, ttft_ms=120)
+    assert (result.limit, result.capacity.value) == (limit, value)
+    assert result.exit_status == (Exit.UNTRUSTED if limit == "tester" else Exit.OK)
+    assert ("limit was the tester" in result.verdict) == (limit == "tester")
 
 
 def test_lateness_that_cannot_change_a_step_does_not_end_the_search():
-    def spoil(load, made):
-        return msgspec.structs.replace(made, touched=True, late_ms=20, late_first_ms=20, late_last_ms=20)
-
-    result, status = search_model(10, {"over": "users", "max": 8}, {"ttft_ms": 150}, spoil=spoil)
-    assert not any(step["generator"]["trusted"] for step in result["steps"])
-    assert (result["limit"], result["capacity"]["value"], status) == ("max", 8, Exit.OK)
+    result = searched(fixed(10), USERS, {"search.max": 8}, spoil=lambda _, made: late(made, 20), ttft_ms=150)
+    assert not any(step.generator.trusted for step in result.steps)
+    assert (result.limit, result.capacity.value, result.exit_status) == ("max", 8, Exit.OK)
 
 
-def step_that_goes_on(made, slo):
-    """How long a step of 5 s at 2 requests a second lasts, and how it ends."""
-    plan = {"over": "rate", "min": 2, "step_duration": 5}
-    run = run_of([], {"search": plan, "slo": slo}, duration=None, status="incomplete")
-    run.info.stages.append(Phase(start=START, rate=2))
-    second = 0
-    tally, search = Tally(run.config, run.info, clock=lambda: START + second), Search(run.config)
-    while second < 5 or search.needs_more(tally.stage(0)):
-        tally.add([each for at in (second, second + 0.5) if (each := made(at))])
-        second += 1
-    return second, search.observe(tally.stage(0))
+def test_a_search_that_did_not_finish_confirms_nothing():
+    assert Search(config_with({"search.over": "rate"})).result().limit == "unfinished"
+    result = Played(fixed(10), {**USERS, "slo.ttft_ms": 120, "search.peak": 40}).search(steps=5)
+    assert (result.limit, result.capacity.value, result.capacity.low, result.plan) == (
+        "unfinished",
+        None,
+        8,
+        None,
+    )
+    assert "So far, the capacity is between" in result.verdict
 
 
-@pytest.mark.parametrize(
-    ("made", "seconds", "finding"),
-    [
-        (lambda at: record(at, stage=0), 30, "passed"),
-        (lambda at: record(at, 900, stage=0), 5, "the p95 TTFT of requests was 900 ms"),
-        (lambda at: record(at, stage=0) if at < 8 else None, 13, "undecided, with 16 of the 60 samples"),
-        (lambda at: None, 10, "no request was completed"),
-    ],
-)
-def test_a_step_goes_on_until_its_percentiles_can_be_decided(made, seconds, finding):
-    lasted, found = step_that_goes_on(made, {"ttft_ms": {"p95": 800}})
-    assert lasted == seconds and finding in found
+def test_the_hold_goes_on_until_its_percentiles_can_be_decided():
+    result = searched(fixed(10), EVEN, {"search.min": 2, "search.max": 2}, ttft_ms={"p95": 800})
+    climb, hold = result.steps
+    assert climb.outcome.needs_samples and result.capacity.high is None
+    assert hold.passed and 60 <= hold.requests.sent < 80
 
 
-def test_a_search_on_a_percentile():
-    result, _ = search_model(7, {"over": "users", "min": 3}, {"ttft_ms": {"p90": 102}})
-    assert result["capacity"]["value"] == 7 and "the p90 TTFT" in result["verdict"]
+def test_a_figure_that_no_reply_has_does_not_hold_the_search():
+    def unstreamed(_, made):
+        return replace(made, ttft_ms=None, tpot_ms=None, gaps=b"")
+
+    played = Played(fixed(10), {**USERS, "slo.tpot_ms": {"p95": 800}}, spoil=unstreamed)
+    result = played.search()
+    assert result.limit == "min" and "TPOT" in result.verdict and played.now < 600
 
 
 @pytest.mark.parametrize(
@@ -184,20 +244,20 @@ def test_a_search_on_a_percentile():
     ],
 )
 def test_what_went_wrong_outside_the_steps_is_in_the_verdict_and_the_status(info, status, words):
-    plan = {"search": {"over": "users", "min": 1, "max": 1}, "slo.ttft_ms": 500}
-    run = run_of([record(stage=0)], plan, stages=[Phase(start=START, end=START + 10, users=1)], **info)
-    search = Search(run.config)
-    search.observe(run.tally().stage(0))
-    result = search.result(run.info)
+    played = Played(fixed(1), {**USERS, "search.max": 1, "slo.ttft_ms": 500})
+    for name, value in info.items():
+        setattr(played.run.info, name, value)
+    result = played.search()
     assert result.exit_status == status and result.verdict.endswith(words)
 
 
-def test_a_step_whose_ramp_did_not_finish_gives_the_users_that_it_held():
-    plan = {"over": "users", "min": 16, "max": 16}
-    stage, time = Phase(start=START, end=START + 10, users=16), UserTime(stage=0, reached=7)
-    run = run_of(
-        [record(n / 10, stage=0) for n in range(100)], {"search": plan}, stages=[stage], user_time=[time]
-    )
-    search = Search(run.config)
-    search.observe(run.tally().stage(0))
-    assert search.result().capacity.value == 7 and "7 of 16 users" in search.result().verdict
+@pytest.mark.parametrize(
+    ("peak", "capacity", "plan"),
+    [
+        (40, 7, Plan(40, 6, 0.05, 8, 8760)),
+        (2.1, 0.7, Plan(2.1, 3, 0, 1.05, 4380)),
+        (1, 4, Plan(1, 1, 3, None, 1460)),
+    ],
+)
+def test_a_plan(peak, capacity, plan):
+    assert plan_for(peak, capacity, 2) == plan and plan_for(peak, capacity, None).cost_per_month is None

@@ -168,14 +168,14 @@ def test_a_recorded_agent_waits_for_its_pauses_and_its_sub_agents(runs, simulato
         assert last["start"] >= max(each["start"] + each["e2e_ms"] / 1000 for each in earlier)
 
 
-def test_a_search_step_goes_on_until_its_percentile_can_be_decided(runs, simulator):
+def test_a_search_holds_its_answer_until_its_percentile_can_be_decided(runs, simulator):
     search = {"over": "rate", "min": 10, "max": 10, "step_duration": 0.5}
-    config = runs.config(simulator(*QUICK).url, slo={"ttft_ms": {"p90": 5000}}, search=search)
+    config = runs.config(simulator(*QUICK).url, slo={"ttft_ms": {"p95": 5000}}, search=search)
     run = runs.run(config, command="search").wait(0)
 
-    (step,) = json.loads((run.folder / "search.json").read_text())["steps"]
+    step = json.loads((run.folder / "search.json").read_text())["steps"][-1]
     (bound,) = step["slo"]["percentiles"]
-    assert (bound["met"], step["duration_s"] > 1, bound["count"] >= bound["needed"]) == (True, True, True)
+    assert (bound["met"], step["duration_s"] > 4, bound["count"] >= bound["needed"]) == (True, True, True)
 
 
 def _lengths(sim):
@@ -238,17 +238,18 @@ def test_a_search_across_workers_finds_the_number_of_slots(runs, simulator):
     sim = simulator("--slots", 3, "--ttft-ms", 10, "--tpot-ms", 200)
     config = runs.config(
         sim.url,
-        workload={"input_tokens": 10, "output_tokens": 6},
+        workload={"input_tokens": 10, "output_tokens": 3},
         load={"ramp": 0},
-        slo={"ttft_ms": 600},
-        search={"over": "users", "min": 2, "max": 8, "step_duration": 0.9},
+        slo={"ttft_ms": 300, "attainment": 0.9},
+        search={"over": "users", "min": 2, "max": 4, "step_duration": 0.9, "peak": 10},
         cost_per_hour=3,
     )
     run = runs.run(config, *TWO_WORKERS, command="search").wait(0)
 
     search = json.loads((run.folder / "search.json").read_text())
-    assert search["capacity"] == {"over": "users", "value": 3, "low": 3, "high": 4}
-    assert [step["value"] for step in search["steps"]] == [2, 4, 3]
+    assert search["capacity"].items() >= {"over": "users", "value": 3, "low": 3, "high": 4}.items()
+    assert [step["value"] for step in search["steps"][:2]] == [2, 4]
+    assert (search["plan"]["replicas"], search["plan"]["cost_per_month"]) == (4, 4 * 3 * 730)
     assert search["cost"]["per_million_output_tokens"] > 0
     assert run.summary["requests"]["sent"] == len(sim.log())
 

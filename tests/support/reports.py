@@ -8,11 +8,11 @@ import numpy as np
 from llm_users.config import dump_config
 from llm_users.datatypes.record import Flow, pack_gaps
 from llm_users.datatypes.run_info import Phase
-from llm_users.metrics.answers.search import Search
 from llm_users.metrics.server import ServerSample
 from llm_users.reports import build
 from llm_users.reports.folder.write import ResultsFolder
 from llm_users.reports.html.pages import render
+from tests.support.queues import Played, Queue
 from tests.support.records import START, failure, record, run_of, synthetic_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>{{ 7 * 7 }}'
@@ -51,14 +51,12 @@ def sweep():
     )
 
 
-def searched():
-    """A run and its search.json, over the first loads that the search asks for."""
-    settings = {**SLO, "search": {"over": "rate", "min": 4, "max": 32, "step_duration": 15}}
-    run = synthetic_run(settings, rates=(4, 8, 16, 32), duration=15)
-    search = Search(run.config)
-    for stage in run.summary().stages:
-        search.observe(stage)
-    return run, search.result()
+@cache
+def searched(**settings):
+    """A run and its search.json."""
+    plan = {"search": {"over": "rate", "step_duration": 5, "peak": 100}, "cost_per_hour": 4.5}
+    played = Played(Queue(16, 0.1, 0.02, 20), {**SLO, **plan, **settings})
+    return played.run, played.search()
 
 
 def batching(

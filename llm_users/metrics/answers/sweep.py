@@ -93,13 +93,13 @@ def _size_of(stage: Stage) -> float:
     return float(stage.users or stage.rate or 0)
 
 
-def _rising(stages: Sequence[Stage]) -> list[Stage]:
+def rising(stages: Sequence[Stage]) -> list[Stage]:
     return sorted((s for s in stages if s.to is None and _size_of(s) and s.duration_s), key=_size_of)
 
 
 def sweep_of(stages: Sequence[Stage]) -> Sweep | None:
     """For steady stages of one kind, each at a load of its own."""
-    steady = _rising(stages)
+    steady = rising(stages)
     kinds, sizes = {stage.users is None for stage in steady}, [_size_of(stage) for stage in steady]
     if len(steady) < 2 or len(kinds) > 1 or len(set(sizes)) < len(sizes):
         return None
@@ -117,7 +117,7 @@ def sweep_of(stages: Sequence[Stage]) -> Sweep | None:
 
 def best_stage(summary: Summary) -> int | None:
     """The index of a sweep's best load. Unlike `sweep.best`, it stops at the bend where there is no SLO."""
-    steady = _rising(summary.stages)
+    steady = rising(summary.stages)
     bend = None if summary.has_slo else bend_of([served_by(stage) for stage in steady])
     best = best_of([stage.outcome.result for stage in steady], bend)
     return None if best is None else steady[best].index

@@ -142,8 +142,8 @@ def judge_stage(stage: Stage, terms: Sequence[Check], giving: int = 0) -> list[C
     ]
 
 
-def judge_step(stage: Stage, allow_untrusted: bool, most_served: float | None) -> list[Check]:
-    """A search's step, with the most telling checks first. For `most_served`, see `queue_of_step`."""
+def judge_step(stage: Stage, allow_untrusted: bool) -> list[Check]:
+    """A search's step, with the most telling checks first."""
     subject, generator = Subject("stage", stage.load), stage.generator
     replaced = (Kind.LOAD, Kind.LATENESS, Kind.SUCCESSES, Kind.QUEUE, Kind.JUDGED, Kind.DRAWN)
     # Lateness that grows looks like a growing queue too, and the SLO's bounds say nothing of that.
@@ -152,9 +152,8 @@ def judge_step(stage: Stage, allow_untrusted: bool, most_served: float | None) -
         *offered.load(subject, generator, doubtful or not generator.verdict_holds, allow_untrusted),
         *(check for check in stage.checks if check.kind not in replaced),
     ]
-    if stage.rate and stage.queue:
-        checks.append(served.queue_of_step(subject, stage.rate, stage.queue, most_served))
-    no_success = "no request was completed; lengthen search.step_duration or load.drain"
+    checks += served.queue(subject, stage)
+    no_success = "no request was completed; lengthen load.drain"
     # Replies that the drain had to end say nothing of a capacity, but those that users abandon do.
     giving = 0 if stage.outcome.missed(Kind.SUCCESSES) else stage.abandoned
     checks.append(served.successes(subject, stage, giving, no_success))

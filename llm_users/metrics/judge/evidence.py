@@ -40,9 +40,12 @@ class Subject(NamedTuple):
         state = State.PASSED if reason is None else State.UNDECIDED if undecided else State.FAILED
         waived = waived and reason is not None
         chance = tidy(binomial_tail(*misses)) if misses and state is State.FAILED else None
-        return Check(
+        check = Check(
             kind, self.scope, state, self.name, figure, value, limit, count, needed, waived, reason, chance
         )
+        if misses:
+            check.missed, check.allowed = misses[0], tidy(misses[2])
+        return check
 
 
 RUN = Subject("run")

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from llm_users.metrics.checks import Check, Kind
 from llm_users.metrics.judge.evidence import RUN, SloEvidence, Subject, WindowEvidence
 from llm_users.metrics.stats.arrays import ratio, tidy
-from llm_users.metrics.summary import Queue, Stage, Window
+from llm_users.metrics.summary import Stage, Window
 from llm_users.text.safe import one_line
 from llm_users.text.wording import number, percent, plural
 
 GROWING = 0.02
-"""A queue grows if latency gains more seconds a second than this. Less is within a search's precision."""
+"""A queue grows if latency gains more seconds a second than this."""
 _MOST_UNFINISHED = 0.1
 FEWEST_ALIKE = 10
 """When this many replies all have the same defect, it is not the chance of their prompts."""
@@ -122,21 +122,6 @@ def queue(subject: Subject, window: Window) -> Iterator[Check]:
 
 def overloaded(window: Window) -> bool:
     return not all(check.passed for check in queue(RUN, window))
-
-
-def queue_of_step(subject: Subject, rate: float, found: Queue, most_served: float | None) -> Check:
-    """Random arrivals come a little faster or slower than asked, which must not decide a search's step.
-
-    So the step's rate is compared with what the server completes: in this step if its queue grew, and
-    otherwise `most_served`, the most in any earlier step whose queue grew, unless this step did better.
-    """
-    served, reason = found.served_per_s or 0, None
-    if found.growing:
-        if served < rate:
-            reason = f"the queue kept growing (latency gained {(found.growth or 0) * 1000:,.0f} ms a second)"
-    elif most_served is not None and found.arrived_per_s and served <= most_served * (1 + GROWING) < rate:
-        reason = f"the queue would grow, as the server completes only {number(most_served)} requests/s"
-    return subject.check(Kind.QUEUE, reason, value=found.growth, limit=GROWING)
 
 
 def unfinished(subject: Subject, window: Window) -> Check:

@@ -11,7 +11,7 @@ from llm_users.datatypes.figures import LATENCIES
 from llm_users.datatypes.record import Record
 from llm_users.metrics.answers.cost import cost_of
 from llm_users.metrics.answers.sweep import sweep_of
-from llm_users.metrics.checks import Scope
+from llm_users.metrics.checks import Check, Scope
 from llm_users.metrics.judge import conditions, kept
 from llm_users.metrics.judge.conditions import Judged
 from llm_users.metrics.judge.evidence import RUN, SloEvidence, Subject, TesterEvidence, WindowEvidence
@@ -98,6 +98,17 @@ class Tally(Collector):
     def stage(self, index: int) -> Stage:
         """A stage's figures so far, without intervals and tails."""
         return self._stage_figures(index, self.elapsed, self._classified_suspects(), self._silent_spans())[0]
+
+    def scenario_checks(self, index: int) -> list[Check]:
+        """Each scenario of a stage by itself. The stage's own checks have only the misses that are proved."""
+        suspects = self._classified_suspects()
+        split = self._split(self._stage(index).scenarios, "scenario", suspects[suspects["stage"] == index])
+        return [
+            check
+            for name, requests in (split.items() if len(self.config.workload.scenarios) > 1 else ())
+            for subject in [Subject("scenario", name)]
+            for check in conditions.judge_group(subject, self._evidence(subject, requests)).checks
+        ]
 
     def is_hung(self, record: Record) -> bool:
         """Ask once all records have been added."""

@@ -36,7 +36,8 @@ def why_no_gaps(reasons: Counter[str], totals: Totals[float]) -> str:
 def warnings(
     summary: Summary, totals: Totals[float], details: Details, config: Config, run: RunInfo
 ) -> Iterator[str]:
-    yield from _about_the_tester(summary)
+    yield from _about_lost_records(summary)
+    yield from about_lateness(summary)
     yield from _about_the_load(summary)
     if summary.requests.ok:
         yield from _about_the_parts(summary)
@@ -45,8 +46,8 @@ def warnings(
     yield from _about_the_tokens(summary, totals, config, run)
 
 
-def _about_the_tester(summary: Summary) -> Iterator[str]:
-    generator, missing = summary.generator, summary.missing
+def _about_lost_records(summary: Summary) -> Iterator[str]:
+    missing = summary.missing
     if missing.workers or missing.requests:
         lost = f"Lost {plural(len(missing.workers), 'worker')} ({', '.join(missing.workers)}). "
         yield (
@@ -55,6 +56,10 @@ def _about_the_tester(summary: Summary) -> Iterator[str]:
         )
     elif summary.status == "incomplete" and summary.allow_untrusted:
         yield "The results are incomplete: requests that were still open or not yet written are missing."
+
+
+def about_lateness(summary: Summary) -> Iterator[str]:
+    generator = summary.generator
     if generator.message:
         if generator.verdict_holds:
             yield from (generator.message, "The verdict is the same with and without that lateness.")

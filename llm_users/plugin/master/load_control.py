@@ -12,6 +12,7 @@ from llm_users.config import Stage
 from llm_users.datatypes.run_info import Phase
 from llm_users.errors import InputError
 from llm_users.metrics.answers.search import Search
+from llm_users.metrics.answers.search.planner import Pace, Planned, pace_of
 from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.lifecycle import Ending, State
@@ -22,8 +23,10 @@ from llm_users.plugin.master.user_time import UserClock
 logger = logging.getLogger(__name__)
 
 _POLL = 0.1
+_LOOKS = 30
 _LEAD = 0.3
 """Seconds between scheduling an open loop and its start, to deal the first jobs and open connections."""
+_ONE_USER = Stage(users=1, duration=3600)
 
 
 class LoadController:
@@ -32,7 +35,9 @@ class LoadController:
         self._load, self._life, self._schedule = run.config.load, run.life, run.schedule
         self._shape = environment.shape_class
         self._ours = [each.__name__ for each in environment.user_classes if is_llm_user(each)]
-        self._first = (self._step() if search else None) or next(iter(self._load.stages), self._load)
+        self._first = _ONE_USER if search else next(iter(self._load.stages), self._load)
+        self._pacing_since = 0.0 if search else None
+        """A search begins with a warm-up of one user, whose replies tell it where to start."""
         self._users: float | None = math.nan
         """The number that the schedule last asked for: None in an open loop, NaN in a ramp or a shape."""
         self._workers: set[str] = set()
@@ -50,21 +55,18 @@ class LoadController:
             self._set_users(first.users, 0 if ramps else self._load.ramp)
 
     def build_schedule(self) -> None:
-        self._schedule.start = self._soon()
+        self._schedule.start = round(self._run.now() + (_LEAD if self._first.users is None else 0), 6)
         self._plan_from(self._schedule.start)
         self._workers = {worker.id for worker in self._run.workers.working}
         if self._shape:
             self._shape.reset_time()
 
-    def _soon(self) -> float:
-        return round(self._run.now() + (_LEAD if self._first.users is None else 0), 6)
-
     def _plan_from(self, start: float) -> None:
         schedule = self._schedule
         if self.search:
-            schedule.measured_from = start + self._load.warmup
-            schedule.add_warm_up(self._first, start, schedule.measured_from)
-            self._add_step(schedule.measured_from)
+            schedule.measured_from = start + _ONE_USER.duration
+            schedule.add_warm_up(_ONE_USER, start, schedule.measured_from)
+            self._pacing_since, self._run.first_records = start, []
         else:
             schedule.add_load(self._load, start)
 
@@ -82,6 +84,8 @@ class LoadController:
             schedule.measured_from = now
             if not self._life.interrupted:
                 self._life.fail(self._never_ready())
+        if self._life.ending and self._pacing_since is not None:
+            schedule.measured_from = now
         if self._life.ending in (Ending.REQUESTS, Ending.WORKLOAD) and now < schedule.end:
             schedule.measured_to = None  # The last reply ends the measured time.
         elif not self.search:
@@ -114,6 +118,8 @@ class LoadController:
             warming_up = max(now, schedule.start) < schedule.measured_from
             if schedule.server_loading:
                 self._life.enter(State.WAITING_FOR_SERVER, self._run.first_replies.message)
+            elif self._pacing_since is not None:
+                self._life.enter(State.WARMING_UP, "timing the first replies")
             else:
                 self._life.enter(State.WARMING_UP if warming_up else State.RUNNING)
             gevent.sleep(min(phase.until - now, _POLL) if phase else _POLL)
@@ -126,7 +132,8 @@ class LoadController:
             ramps = [Ramp(phase.users, None, classes), Ramp(round(phase.to), rate or None, classes)]
             self._spawner.go(ramps, self._set_spacing)
         elif phase.users != self._users:
-            self._set_users(phase.users, self._load.ramp)
+            step = self.search and self._pacing_since is None and self.search.planned
+            self._set_users(phase.users, step.ramp if step else self._load.ramp)
 
     def _observe(self) -> None:
         run, workers = self._run, self._run.workers
@@ -219,6 +226,8 @@ class LoadController:
         if users is None:
             classes = [each for each in classes if not is_llm_user(each)]
             users, seconds = sum(each.fixed_count or 1 for each in classes), 0
+        elif self._pacing_since is not None:
+            classes, seconds = [each for each in classes if is_llm_user(each)], 0
         added = users - self._spawner.users
         rate = added / seconds if added > 0 and seconds else None
         self._spawner.go([Ramp(users, rate, classes or None)], self._set_spacing)
@@ -228,57 +237,60 @@ class LoadController:
         if self._run.running:
             self._run.publish()
 
-    def _step(self) -> Stage | None:
-        plan = self._run.config.search
-        assert self.search and plan
-        value = self.search.next_load()
-        load: dict[str, Any] = {plan.over: value}
-        return None if value is None else Stage(duration=plan.step_duration, **load)
-
-    def _add_step(self, start: float) -> bool:
-        """False if the search is over. With a percentile SLO the step has no fixed end, as it may need
-        more samples.
-        """
-        if (step := self._step()) is None:
-            return False
-        self._schedule.add_stages([step], start)
-        config = self._run.config
-        if any(slo and slo.percentiles for slo in (config.slo, *(s.slo for s in config.workload.scenarios))):
-            self._schedule.phases[-1].end = None
-        return True
-
     def _search(self, search: Search) -> None:
         run = self._run
         while True:
-            self._follow(lambda: self._step_is_decided(search))
+            self._follow(lambda: self._step_is_over(search))
             if self._life.ending or self._schedule.server_loading:
                 return
+            pace, cut_off = self._pace(), 0
             self.end_load()
-            run.drain()
+            run.drain(search.planned.drain if search.planned else None)
             self._observe()
             if self._life.ending:
                 return
-            figures = run.tally.stage(len(run.info.stages) - 1)
-            logger.info("%s: %s", figures.load, search.observe(figures))
+            if self._pacing_since is not None:
+                logger.info("%s", search.begin(pace or Pace()))
+            else:
+                stage = run.tally.stage(len(run.info.stages) - 1)
+                logger.info(
+                    "%s: %s.", stage.load, search.observe(stage, run.tally.scenario_checks(stage.index))
+                )
+                cut_off = stage.requests.cut_off
             self._set_users(None, 0)
-            self._wait_for_empty_queue(figures.requests.cut_off)
-            if self._life.ending or not self._add_step(self._soon()):
+            self._wait_for_empty_queue(cut_off)
+            if self._life.ending or not search.planned:
                 return
-            run.publish()
+            self._add_step(search.planned)
 
-    def _step_is_decided(self, search: Search) -> bool:
-        """Whether the search's step can end. Checked once a second, and when its time is up."""
+    def _pace(self) -> Pace | None:
+        run, since = self._run, self._pacing_since
+        return None if since is None else pace_of(run.first_records, run.now() - since, run.in_flight > 0)
+
+    def _add_step(self, planned: Planned) -> None:
+        schedule, config = self._schedule, self._run.config
+        assert config.search
+        load: dict[str, Any] = {config.search.over: planned.load}
+        step, start = Stage(duration=planned.seconds, **load), round(self._run.now() + _LEAD, 6)
+        if self._pacing_since is not None:
+            schedule.add_warm_up(step, start, start + self._load.warmup)
+            self._pacing_since, start = None, start + self._load.warmup
+            schedule.measured_from = start
+        schedule.add_stages([step], start)
+        if planned.may_go_on:
+            schedule.phases[-1].end = None
+        self._run.publish()
+
+    def _step_is_over(self, search: Search) -> bool:
+        """Checked at most once a second, and when its time is up."""
         run, step, now = self._run, self._schedule.phases[-1], self._run.now()
-        assert run.config.search
-        planned_end, last = (
-            step.start + run.config.search.step_duration,
-            max(self._last_step_check, step.start),
-        )
-        if step.stage is None or not (now - last >= 1 or last < planned_end <= now):
+        if step.stage is None or not search.planned:
+            return not self._schedule.server_loading and self._pace() is not None
+        seconds, last = search.planned.seconds, max(self._last_step_check, step.start)
+        if not (now - last >= max(seconds / _LOOKS, 1) or last < step.start + seconds <= now):
             return False
         self._last_step_check = now
-        figures = run.tally.stage(step.stage)
-        return search.hopeless(figures) or (now >= planned_end and not search.needs_more(figures))
+        return search.is_over(run.tally.stage(step.stage))
 
     def _wait_for_empty_queue(self, cut_off: int) -> None:
         """A server may keep working on cancelled requests. Wait up to `load.drain` for its queue to empty."""

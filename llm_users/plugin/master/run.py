@@ -12,6 +12,7 @@ import gevent
 from gevent.event import Event
 from gevent.pool import Group
 
+from llm_users.datatypes.record import Record
 from llm_users.errors import InputError
 from llm_users.metrics.answers.search import Search, SearchResult
 from llm_users.metrics.summary import Summary
@@ -37,6 +38,7 @@ _VERSION_TIMEOUT, _READY_TIMEOUT = 30.0, 300.0
 _ANSWER_GRACE = 5.0
 """Seconds after the end of a drain that a worker has to confirm it."""
 _LAST_SAMPLE_TIMEOUT = 1.0
+_FIRST_RECORDS = 200
 _LOCAL_DRAW, _MASTER_DRAW = 50, 2_000
 """Jobs drawn before yielding to the event loop. Fewer in a single process, where it also reads tokens."""
 
@@ -67,6 +69,8 @@ class Run:
         self._packed: bytes | None = None
         self._warnings: list[str] = []
         self.first_replies = FirstReplies(all(server.ready for server in prepared.servers.values()))
+        self.first_records: list[Record] = []
+        """A search takes its pace from them."""
         self._measuring_since = 0.0
         self._greenlets = Group()
         self._jobs_wanted = Event()
@@ -193,15 +197,16 @@ class Run:
         self._jobs_wanted.set()
         self.results.save(self._warnings)
 
-    def drain(self) -> None:
+    def drain(self, seconds: float | None = None) -> None:
         """Have the workers end their open requests, and wait for their records."""
+        seconds = self.config.load.drain if seconds is None else seconds
         self.life.enter(State.DRAINING)
         self._drains += 1
         told_to_cut_off = None
         while told_to_cut_off is None or (self.awaited and self.now() < self.drain_ends + _ANSWER_GRACE):
             if told_to_cut_off != self.life.cut_off:
                 told_to_cut_off = self.life.cut_off
-                self.drain_ends = self.now() + (0 if self.life.cut_off else self.config.load.drain)
+                self.drain_ends = self.now() + (0 if self.life.cut_off else seconds)
                 self.workers.tell_all(messages.Drain(self.drain_ends, self._drains))
             gevent.sleep(_POLL)
             self.look_for_workers()
@@ -295,6 +300,7 @@ class Run:
             self.workers.budget.total += uncounted
         for batch in batches:
             self.results.add(batch)
+            self.first_records += batch.records[: _FIRST_RECORDS - len(self.first_records)]
         self._check_refusals(is_final=at_end)
 
     def _check_refusals(self, is_final: bool) -> None:

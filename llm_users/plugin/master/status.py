@@ -33,7 +33,7 @@ def status_of(life: Lifecycle, run: Run | None) -> Status:
         phase=phase,
         stage=None if phase is None or phase.stage is None else phase.stage + 1,
         stages=len(run.config.load.stages) or None,
-        seconds_left=None if ends == math.inf else max(ends - now, 0),
+        seconds_left=None if ends == math.inf or life.details else max(ends - now, 0),
         requests_left=budget.left if budget else None,
         in_flight=run.in_flight,
         waiting_for=[worker.name for worker in run.awaited] if life.state is State.DRAINING else [],

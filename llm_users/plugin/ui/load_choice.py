@@ -10,7 +10,7 @@ from llm_users.config.load import DEFAULT_DURATION
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.fields import split_sweep, to_text
-from llm_users.text.wording import load_of, plural
+from llm_users.text.wording import duration, load_of, plural
 
 COMMON = ("user_count", "spawn_rate", "run_time")
 """Locust's own fields, which a shape may read."""
@@ -133,11 +133,3 @@ def plan(config: Config, choice: str) -> str:
 def _stage(stage: Stage) -> str:
     over, first = ("rate", stage.rate or 0) if stage.users is None else ("users", stage.users)
     return load_of(over, first) if stage.to is None else f"{first:g} to {load_of(over, stage.to)}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.3g} s"
-    minutes, rest = divmod(round(seconds), 60)
-    parts = ((minutes // 60, "h"), (minutes % 60, "min"), (rest, "s"))
-    return " ".join(f"{count:,} {unit}" for count, unit in parts if count)

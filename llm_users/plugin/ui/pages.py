@@ -37,7 +37,7 @@ def outcome(summary: Summary, search: SearchResult | None) -> str:
         verdict=(search or summary).verdict,
         badge=headline.badge(summary, search),
         misses=headline.misses(summary, search),
-        findings=headline.findings(summary),
+        findings=headline.notes(summary, search),
         warnings=headline.warnings(summary, search),
     )
 

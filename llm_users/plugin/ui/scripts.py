@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from llm_users.errors import InputError
 from llm_users.plugin import locust_compat
-from llm_users.plugin.ui import load_choice
 from llm_users.plugin.ui.fields import FIELDS
 from llm_users.plugin.ui.form import FilledForm
 from llm_users.plugin.ui.load_choice import COMMON
+from llm_users.text.wording import duration
 
 
 def read_post(
@@ -55,4 +55,4 @@ def _cut_short(filled: FilledForm, run_time: str) -> None:
         if (seconds := locust_compat.parse_run_time(run_time)) <= whole:
             filled.settings = replace(filled.settings, run_time=seconds)
             return
-    raise InputError(f"run_time must be a time within load.stages, which last {load_choice.duration(whole)}.")
+    raise InputError(f"run_time must be a time within load.stages, which last {duration(whole)}.")

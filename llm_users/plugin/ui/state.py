@@ -37,7 +37,7 @@ def describe(status: Status, run: Run | None) -> StatusText:
         limit = "" if status.seconds_left is None else f"{clock(status.seconds_left)} left at most"
         return StatusText(state, [status.ending or "", f"waiting for {awaited}", limit], _silence(run))
 
-    facts = [status.load or ""]
+    facts = [status.load or "", *status.details[: state is State.WARMING_UP]]
     if status.stage:
         facts.insert(
             0, f"stage {status.stage} of {status.stages}" if status.stages else f"step {status.stage}"

@@ -106,7 +106,7 @@ def runs_junit(runs: Sequence[RunEnding]) -> str:
         if summary:
             cases = _run_cases(summary, status)
             output = [folder, facts.heading(summary), summary.verdict, *headline.misses(summary, None)]
-            output += [*headline.warnings(summary, None), *(text for _, text in headline.findings(summary))]
+            output += [*headline.warnings(summary, None), *(text for _, text in headline.notes(summary))]
         else:
             cases, output = [_Case("the verdict", f"There are no results (status {status}).", "failure")], []
         suite = _suite(f"llm-users {name}", f"llm-users.{name}", cases, output)

@@ -47,7 +47,7 @@ def _markdown(verdict: str, notes: str, warnings: list[str], about: str, found: 
 
 
 def summary_markdown(summary: Summary, search: SearchResult | None = None) -> str:
-    notes = [*(("Also", miss) for miss in headline.misses(summary, search)), *headline.findings(summary)]
+    notes = [*(("Also", miss) for miss in headline.misses(summary, search)), *headline.notes(summary, search)]
     return _markdown(
         (search or summary).verdict,
         "\n\n".join(f"**{_escaped(kind)}:** {_escaped(text)}" for kind, text in notes),

@@ -13,7 +13,7 @@ from llm_users.datatypes.record import Record
 from llm_users.datatypes.run_info import RunInfo
 from llm_users.datatypes.untyped import WireObject
 from llm_users.errors import Exit
-from llm_users.metrics.answers.search import SearchResult, Step, capacity_check
+from llm_users.metrics.answers.search.result import SearchResult, Step, capacity_check
 from llm_users.metrics.checks import Check, Kind, Outcome, Scope
 from llm_users.metrics.findings.gaps import TOGETHER_MS
 from llm_users.metrics.judge import conditions
@@ -135,6 +135,7 @@ def _add_checks(found: Summary) -> None:
 def search(stored: WireObject) -> SearchResult:
     capacity = capacity_check(stored["limit"])
     defaults = {"allow_untrusted": False, "exit_status": int(Outcome([capacity]).status), "checks": []}
+    defaults |= {"limited_by": None, "plan": None}
     steps = [_window(step, _STAGE) for step in stored["steps"]]
     found = msgspec.convert(defaults | stored | {"steps": steps}, SearchResult)
     if not found.checks:
@@ -151,7 +152,7 @@ def _step_checks(step: Step, allow_untrusted: bool) -> list[Check]:
     """A step keeps the result that it was given, whatever today's rules would say of it."""
     subject = Subject("stage", step.load)
     step.checks = _terms(subject, step)
-    judged = Outcome(conditions.judge_step(step, allow_untrusted, None))
+    judged = Outcome(conditions.judge_step(step, allow_untrusted))
     if step.passed:
         return [check for check in judged.checks if check.passed or check.waived]
     return [*judged.checks, *[subject.check(Kind.SLO, step.reason or "it did not pass")] * judged.passed]

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from llm_users.datatypes.figures import MAIN, label_of
 from llm_users.metrics.answers.loads import Point, Setup
+from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.summary import Stage, Summary
 from llm_users.reports.html.chart import (
@@ -119,7 +120,7 @@ def _stage_mark(stage: Stage) -> Mark:
     return Mark(short_load(stage.load), tone or "soft", ring=tone == "bad")
 
 
-def sweep(steps: Sequence[Stage], summary: Summary) -> list[Chart]:
+def sweep(steps: Sequence[Stage], summary: Summary, search: SearchResult | None) -> list[Chart]:
     """What each load gave, and at what latency. The first two lead the report."""
     if len({step.load for step in steps}) < 2:
         return []
@@ -137,6 +138,10 @@ def sweep(steps: Sequence[Stage], summary: Summary) -> list[Chart]:
     if by_load := _load_axis(steps):
         bend = summary.sweep.bend if summary.sweep else None
         marks = [Bound("x", _size(step) or 0, "the bend", "soft") for step in steps if step.index == bend]
+        if search and search.capacity.value:
+            marks = [
+                Bound("x", search.capacity.value, "the bend" if search.limit == "bend" else "holds", "soft")
+            ]
         charts += _chart(
             "Throughput against load",
             unit,

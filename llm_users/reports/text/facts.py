@@ -120,6 +120,8 @@ def about(summary: Summary, search: SearchResult | None, config: Config | None) 
     if len({step.users is None for step in steps}) == 1 and len(loads) <= _MOST_NAMED:
         loads[:-1] = [load.rpartition(" ")[0] for load in loads[:-1]]  # The unit is said once.
     load = _listed(loads) if len(loads) > 1 else summary.load
+    if search and len(steps) > 1:
+        load = f"{len(steps)} steps from {steps[0].load} to {steps[-1].load}"
     warmup = f", after {number(summary.warmup_s)} s of warm-up" if summary.warmup_s else ""
     terms = _terms(summary.slo)
     found = {

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from llm_users.datatypes.figures import LATENCIES, MAIN, label_of
 from llm_users.metrics.answers.search import SearchResult, Step
+from llm_users.metrics.answers.sweep import best_stage
 from llm_users.metrics.checks import Kind, reasons_of
 from llm_users.metrics.summary import FlowGroup, Group, Percentile, Stage, Stats, Summary, Window
 from llm_users.reports.text.table import NOTHING, Cell
@@ -37,9 +38,11 @@ def lead_of(summary: Summary, search: SearchResult | None) -> Lead:
     """A sweep or a search is read at one load: the best that met the SLO, or without an SLO the bend."""
     stages, sweep, index = summary.stages, summary.sweep, None
     if search:
-        index = search.steps[search.best or 0].index if search.steps else None
+        lowest = min(search.steps, key=lambda step: step.value, default=None)
+        step = lowest if search.best is None else search.steps[search.best]
+        index = step.index if step else None
     elif sweep:
-        choices = (None if summary.has_slo else sweep.bend, sweep.best, sweep.missed)
+        choices = (best_stage(summary), sweep.missed)
         index = next((choice for choice in choices if choice is not None), None)
     if index is not None and index < len(stages):
         return Lead(stages[index], f"at {stages[index].load}")

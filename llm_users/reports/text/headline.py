@@ -8,9 +8,13 @@ from llm_users.metrics.answers.changes import UNDECIDED
 from llm_users.metrics.answers.compare import Comparison
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
+from llm_users.metrics.answers.sweep import rising
 from llm_users.metrics.checks import Kind
+from llm_users.metrics.judge.served import overloaded
 from llm_users.metrics.judge.verdict import limit_of, other_misses
-from llm_users.metrics.summary import FlowGroup, Summary, Throughput, Window
+from llm_users.metrics.summary import FlowGroup, Group, Summary, Throughput, Window
+from llm_users.metrics.tally.warnings import about_lateness
+from llm_users.reports.text.facts import COST_UNIT
 from llm_users.reports.text.groups import (
     failure_tone,
     lead_of,
@@ -19,10 +23,11 @@ from llm_users.reports.text.groups import (
     short_load,
     statistic_cell,
     statistic_text,
-    steps_of,
 )
+from llm_users.reports.text.percentiles import tail
+from llm_users.reports.text.plan import plan_lines
 from llm_users.text.safe import one_line
-from llm_users.text.wording import number, percent, plural
+from llm_users.text.wording import load_of, number, percent, plural
 
 _MOST_FLOW_TILES = 2
 
@@ -75,16 +80,19 @@ def misses(summary: Summary, search: SearchResult | None) -> list[str]:
 
 
 def warnings(summary: Summary, search: SearchResult | None) -> list[str]:
-    """A search's own come first. So does the tester's message where it is the verdict, and so no warning."""
+    """The tester's message comes first where it is the verdict, and so no warning."""
     if search:
-        return [*search.warnings, *summary.warnings]
+        # It tells of lateness itself, in the steps that decided it.
+        of_all_steps = set(about_lateness(summary))
+        return [*search.warnings, *(each for each in summary.warnings if each not in of_all_steps)]
     message = summary.generator.message
     return [message, *summary.warnings] if message and summary.outcome.untrusted else summary.warnings
 
 
-def findings(summary: Summary) -> list[tuple[str, str]]:
-    """Each with a word for its kind."""
-    return [(finding.heading, finding.text) for finding in summary.findings]
+def notes(summary: Summary, search: SearchResult | None = None) -> list[tuple[str, str]]:
+    """What follows the verdict, each with a heading: a search's plan, and the findings."""
+    plan = plan_lines(summary, search) if search else []
+    return [*plan, *((finding.heading, finding.text) for finding in summary.findings)]
 
 
 def attainment_tile(attainment: float | None, required: float, met: bool, detail: str = "") -> Tile:
@@ -92,28 +100,56 @@ def attainment_tile(attainment: float | None, required: float, met: bool, detail
     return Tile("Within the SLO", percent(attainment), "", f"needs {percent(required)}{detail}", tone)
 
 
-def _load_tiles(summary: Summary, search: SearchResult | None) -> list[Tile]:
-    """What a search or a sweep found."""
+def _load_tile(label: str, load: str | None, detail: str) -> Tile:
+    amount, _, unit = (load or "-").partition(" ")
+    return Tile(label, amount, unit, detail)
 
-    def tile(label: str, best: str | None, missed: str | None) -> Tile:
-        amount, _, unit = (best or "-").partition(" ")
-        detail = f"{short_load(missed)} missed" if missed else "or more"
-        none = "no stage passed by itself" if summary.outcome.passed and not search else "no load passed"
-        return Tile(label, amount, unit, detail if best else none)
 
-    if search:
-        steps = steps_of(summary, search)
-        best = next((step.load for step in reversed(steps) if step.outcome.passed), None)
-        missed = next((step.load for step in steps if not step.outcome.passed), None)
-        return [tile("Capacity", best, missed if search.limit == "server" else None)]
+def _search_tiles(search: SearchResult) -> list[Tile]:
+    capacity, plan = search.capacity, search.plan
+    if search.best is None:
+        return [_load_tile("Capacity", None, "no load was confirmed")]
+    detail = (
+        "or more"
+        if search.limit in ("max", "tester")
+        else f"{capacity.high:,.5g} missed"
+        if capacity.high
+        else ""
+    )
+    if capacity.interval and search.limit in ("server", "bend"):
+        detail = "true: " + " to ".join(dict.fromkeys(f"{end:,.5g}" for end in capacity.interval))
+    found = [
+        _load_tile(
+            "The bend" if search.limit == "bend" else "Capacity", search.steps[search.best].load, detail
+        )
+    ]
+    if plan:
+        found.append(
+            Tile("Replicas", f"{plan.replicas:,}", "", f"for {short_load(load_of(capacity.over, plan.peak))}")
+        )
+    return found
+
+
+def _sweep_tiles(summary: Summary) -> list[Tile]:
     if not (sweep := summary.sweep):
         return []
     best, missed, bend = (
-        None if at is None else summary.stages[at].load for at in (sweep.best, sweep.missed, sweep.bend)
+        None if at is None else summary.stages[at] for at in (sweep.best, sweep.missed, sweep.bend)
     )
     if summary.has_slo or (missed and not bend):
-        return [tile("Best load", best, missed)]
-    return [tile("The bend", bend, None)._replace(detail="more load adds little")] if bend else []
+        detail = f"{short_load(missed.load)} missed" if missed else "or more"
+        none = "no stage passed by itself" if summary.outcome.passed else "no load passed"
+        return [_load_tile("Best load", best.load if best else None, detail if best else none)]
+    if not bend:
+        return []
+    # It lies on one side of that stage: below it if the server could not keep that load up.
+    loads = [short_load(stage.load) for stage in rising(summary.stages)]
+    at = loads.index(short_load(bend.load)) - overloaded(bend)
+    return [
+        _load_tile(
+            "The bend", bend.load, f"between {loads[at]} and {loads[at + 1]}" if at >= 0 else "or less"
+        )
+    ]
 
 
 def _rate_tile(throughput: Throughput) -> Tile:
@@ -125,14 +161,21 @@ def _rate_tile(throughput: Throughput) -> Tile:
     return Tile("Throughput", requests, "requests/s")
 
 
+def _tail(group: Group | FlowGroup, figure: str) -> str:
+    name, cell = tail(group, figure)
+    return f"{name} {cell.text}" + " ms" * cell.text[0].isdigit()
+
+
 def _flow_tile(name: str, flow: FlowGroup) -> Tile:
-    p50, p99 = (statistic_text(flow.metrics["flow_ms"], "flow_ms", each) for each in ("p50", "p99"))
-    detail = f"{percent(flow.error_rate)} failed" if flow.error_rate else f"p99 {p99} ms"
+    p50 = statistic_text(flow.metrics["flow_ms"], "flow_ms", "p50")
+    detail = f"{percent(flow.error_rate)} failed" if flow.error_rate else _tail(flow, "flow_ms")
     return Tile(f"{one_line(name, 20)}, median", p50, "ms", detail, "bad" if flow.outcome.slo_misses else "")
 
 
 def tiles(summary: Summary, search: SearchResult | None) -> list[Tile]:
-    return _load_tiles(summary, search) + _group_tiles(lead_of(summary, search).group)
+    return (_search_tiles(search) if search else _sweep_tiles(summary)) + _group_tiles(
+        lead_of(summary, search).group
+    )
 
 
 def _group_tiles(group: Window) -> list[Tile]:
@@ -141,9 +184,9 @@ def _group_tiles(group: Window) -> list[Tile]:
     first, second, *rest = main_latencies([group])
     for figure in (first, *(name for name in rest if name == "first_answer_ms"), second):
         if group.metrics.get(figure):
-            p50, p99 = (statistic_cell(group, figure, each).text for each in ("p50", "p99"))
+            p50 = statistic_cell(group, figure, "p50").text
             label = "Answer" if figure == "first_answer_ms" else label_of(figure)
-            tiles.append(Tile(f"{label}, median", p50, "ms", f"p99 {p99} ms"))
+            tiles.append(Tile(f"{label}, median", p50, "ms", _tail(group, figure)))
     tiles.append(_rate_tile(throughput))
     if throughput.items_per_s and not throughput.output_tokens_per_s:
         tiles.append(Tile("Input", number(throughput.input_tokens_per_s), "tokens/s"))
@@ -160,7 +203,11 @@ def _group_tiles(group: Window) -> list[Tile]:
     label = "Failed or hung" if requests.hung else "Failed"
     tiles.append(Tile(label, percent(group.error_rate), "", detail, failure_tone(group)))
     if group.cost and group.cost.per_million_output_tokens is not None:
-        tiles.append(Tile("Cost of 1M", number(group.cost.per_million_output_tokens), "", "output tokens"))
+        tiles.append(
+            Tile(
+                "Cost of 1M", number(group.cost.per_million_output_tokens), "", f"output tokens, {COST_UNIT}"
+            )
+        )
     elif group.cost and group.cost.per_million_tokens is not None:
-        tiles.append(Tile("Cost of 1M", number(group.cost.per_million_tokens), "", "tokens"))
+        tiles.append(Tile("Cost of 1M", number(group.cost.per_million_tokens), "", f"tokens, {COST_UNIT}"))
     return tiles

@@ -225,7 +225,7 @@ def _rising(percentiles: Iterable[str]) -> list[str]:
 
 def stages(summary: Summary, search: SearchResult | None) -> Table:
     steps, notes = steps_of(summary, search), []
-    if growing := [short_load(step.load) for step in steps if overloaded(step)]:
+    if growing := dict.fromkeys(short_load(step.load) for step in steps if overloaded(step)):
         notes.append(f"The queue kept growing at {', '.join(growing)}.")
     settling = [step.settling for step in steps if step.settling]
     if seconds := sum(each.seconds for each in settling):
@@ -233,7 +233,12 @@ def stages(summary: Summary, search: SearchResult | None) -> Table:
         notes.append(
             f"To let the stages settle, {number(seconds)} s and {left_out} at their starts were left out."
         )
-    rows = [_Named(short_load(step.load), step) for step in steps if search or len(steps) > 1]
+    held = {step.index for step in search.steps if step.purpose == "hold"} if search else set()
+    rows = [
+        _Named(short_load(step.load) + ", held" * (step.index in held), step)
+        for step in steps
+        if search or len(steps) > 1
+    ]
     return _breakdown("Steps of the search" if search else "Stages", "load", rows, " ".join(notes))
 
 
