@@ -1,8 +1,7 @@
-# The highest rate that meets an SLO, and what a million tokens cost at that rate.
+# The highest rate that meets an SLO, the replicas that a peak needs, and what they cost.
 #   llm-users simulate --slots 32 &
 #   llm-users search configs/search.yaml
 target:
-  api: tgi
   url: http://localhost:8080
 
 tokenizer: words        # no download, and lengths are estimates; remove it to use the model's own
@@ -19,8 +18,6 @@ slo:
 
 search:
   over: rate            # or users
-  min: 1
-  max: 64
-  step_duration: 30s    # long enough for a queue to show
+  peak: 40              # the load to plan for
 
 cost_per_hour: 4.50

@@ -15,7 +15,7 @@ COMMANDS = {
     "init": "write a commented config and a locustfile",
     "run": "run a load test",
     "worker": "send load for a master; needs no files",
-    "search": "find the highest load that meets the SLO",
+    "search": "find the highest load that a server holds, and plan replicas",
     "compare": "say whether it got slower, beyond noise",
     "report": "build the reports again from a results folder",
     "prompts": "show what would be sent",

@@ -91,9 +91,12 @@ def test_the_first_printed_page_stands_alone_and_the_config_is_printed(page, rep
     for text in page.locator(".verdict, .tile .value, .tiles + dl dd").all_inner_texts():
         assert "".join(text.split()) in first
     assert all(word in first for word in ("Workload", "SLO"))
-    assert ("4.50anhour" in first) == (kind == "sweep")
+    assert ("4.50anhour" in first) == (kind in ("sweep", "search"))
     assert ("Throughputagainstload" in first) == (kind in ("sweep", "search"))
-    assert "stall_timeout:" in "".join(others)
+    if kind == "search":
+        assert "replicasforapeakof100requests/s" in first and "routedevenly" in first and not any(others)
+    else:
+        assert "stall_timeout:" in "".join(others)
 
 
 def test_markup_from_a_server_is_shown_not_run(page, reports):

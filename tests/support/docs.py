@@ -92,8 +92,6 @@ class Reader:
             stage["duration"] = self._seconds / len(load["stages"])
         if isinstance(steps := load.get("users") or load.get("rate"), list):
             load["duration"] = self._seconds / len(steps)
-        if "search" in config:
-            config["search"] |= {"min": 16, "max": 32, "step_duration": self._seconds}
         return config
 
     def shell(self, command):
@@ -105,6 +103,8 @@ class Reader:
             assert sim.process.returncode == 0
             return None
         command = re.sub(r" -t \d+[smh]\b", "", self._local(command))
+        if "search" in words[:2]:
+            command += " --set search.min=32 --set search.max=32 --set search.step_duration=0.5"
         return self._start(["bash", "-c", command], limit="search" not in words[:2])
 
     def python(self, block):

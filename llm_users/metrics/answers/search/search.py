@@ -35,7 +35,8 @@ _TAIL = 0.04
 _GUESSED_REQUESTS = 16
 """How many a server is taken to serve at once, until the search has met its limit."""
 _FEW_REQUESTS, _WIDE = 100, 1.6
-_STEPS_SHOWN = 3
+_STEPS_SHOWN, _NEAR = 3, 1.3
+"""The findings are of so many steps that missed, up to this factor above the lowest."""
 
 
 def _running_away(stage: Stage) -> bool:
@@ -206,7 +207,8 @@ class Search:
         ] or [step for step in missed if not _only_lacks_samples(step.outcome)]
 
     def _limited_by(self, condition: Condition, misses: Sequence[Step]) -> LimitedBy:
-        limited_by = LimitedBy(*condition, [step.index for step in misses[:_STEPS_SHOWN] or self._steps[-1:]])
+        near = [step for step in misses if step.value <= _NEAR * misses[0].value][:_STEPS_SHOWN]
+        limited_by = LimitedBy(*condition, [step.index for step in near or self._steps[-1:]])
         if condition.kind is Kind.ATTAINMENT:
             counts = {
                 name: sum(s.slo.misses.get(name, 0) for s in misses) for s in misses for name in s.slo.misses

@@ -22,7 +22,7 @@ def range_of(capacity: Capacity) -> str:
 
 def _latencies(step: Step) -> str:
     return ", ".join(
-        f"{label_of(name)} {number(stats.p50)} ms (p99 {number(stats.p99)})"
+        f"median {label_of(name)} {number(stats.p50)} ms (p99 {number(stats.p99)})"
         for name in MAIN
         if (stats := step.metrics[name])
     )
@@ -59,7 +59,7 @@ def verdict(result: SearchResult, miss: Step | None, bounded: bool) -> str:
     if limit == "bend":
         return (
             f"The bend, past which more load adds more waiting than throughput, is {interval}. "
-            f"{holds}, with medians of {_latencies(best)}. "
+            f"{holds}, with {_latencies(best)}. "
             "For the capacity within a bound on latency, set slo.ttft_ms or the like."
         )
     what = _condition(result.limited_by) if result.limited_by else None
