@@ -51,7 +51,16 @@ def test_a_report_on_results_of_definitions_2_changes_no_figure_of_streams_and_a
     assert (old.pop("/definitions"), new["/definitions"]) == (2, 3)
     for path, value in old.items():
         # Sentences may be reworded. An interval's ends are resampled, so another NumPy may move them.
-        if not any(key in path for key in ("/intervals/", "/verdict", "/warnings", "/reasons")):
+        # The cost of a prompt token is given only where the prompts' lengths show it.
+        reworked = (
+            "/intervals/",
+            "/verdict",
+            "/warnings",
+            "/reasons",
+            "/text",
+            "/prefill_ms_per_1000_tokens",
+        )
+        if not any(key in path for key in reworked):
             assert new[path] == (pytest.approx(value, abs=2e-6) if isinstance(value, float) else value), path
     groups = [summary, *summary["stages"], *summary["scenarios"].values(), *summary["flows"].values()]
     assert all(group["checks"] for group in groups)

@@ -1,4 +1,4 @@
-"""Whether a search's answer holds, on queueing models. benchmarks/search.py runs these with 100 seeds."""
+"""Whether a search's answer holds, on queueing models. benchmarks/capacity.py runs 100 seeds."""
 
 import numpy as np
 import pytest

@@ -71,6 +71,8 @@ def test_a_check_holds_the_values_behind_it():
     )
     (check,) = (each for each in summary["checks"] if each["state"] != "passed")
     assert check == {
+        "missed": 50,
+        "allowed": 0.1,
         "kind": "percentile",
         "scope": "scenario",
         "state": "failed",

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from llm_users.datatypes.run_info import Phase, WorkerInfo
 from llm_users.metrics.answers.differences import Result
 from llm_users.metrics.answers.ranking import cheapest
-from llm_users.metrics.answers.search import Capacity, Step
+from llm_users.metrics.answers.search.result import Capacity, Step
 from llm_users.metrics.answers.setups import side_by_side
 from llm_users.metrics.answers.sweep import Served, bend_of, best_stage, served_by
 from llm_users.reports.exports.csv import setups_csv

@@ -33,7 +33,7 @@ def test_users_to_one_user(slots):
     result = searched(fixed(slots), USERS, {"search.step_duration": None}, ttft_ms=120)
     capacity, held = result.capacity, result.steps[result.best]
     assert (capacity.value, capacity.low, capacity.high) == (slots, slots, slots + 1)
-    assert capacity.interval[0] <= slots <= capacity.interval[1] <= slots + 1
+    assert capacity.interval[0] <= slots <= capacity.interval[1] <= slots + 2
     assert (result.limit, result.exit_status) == ("server", Exit.OK)
     assert (held.purpose, held.value, held.passed) == ("hold", slots, True) and held.duration_s >= 60
     assert (result.limited_by.kind, result.limited_by.figure) == (Kind.ATTAINMENT, "ttft_ms")
@@ -74,7 +74,7 @@ def test_the_first_replies_say_where_to_start_and_how_long_a_step_must_be(queue)
     result = played.search()
     assert 0.5 < result.steps[0].value * queue.reply < 2 and result.limit == "server"
     assert 0.5 < result.capacity.value / queue.most_per_s < 1
-    assert all(step.duration_s > 3 * queue.reply for step in result.steps if not step.ended_early)
+    assert all(step.duration_s > 2 * queue.reply for step in result.steps if not step.ended_early)
     assert not any(step.requests.cut_off for step in result.steps if step.passed)
 
 

@@ -251,7 +251,7 @@ def test_a_search_across_workers_finds_the_number_of_slots(runs, simulator):
     assert [step["value"] for step in search["steps"][:2]] == [2, 4]
     assert (search["plan"]["replicas"], search["plan"]["cost_per_month"]) == (4, 4 * 3 * 730)
     assert search["cost"]["per_million_output_tokens"] > 0
-    assert run.summary["requests"]["sent"] == len(sim.log())
+    assert run.summary["requests"]["sent"] + run.summary["requests"]["warmup"] == len(sim.log())
 
 
 def test_under_a_rate_tasks_may_fan_out_and_generate_as_they_start_and_stop(runs, simulator):

@@ -11,10 +11,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from llm_users.cli import main
-from llm_users.metrics.answers.search import Search
 from llm_users.reports.console import print_summary
 from llm_users.text.wording import percent
 from tests.support.records import as_json, failure, record, run_of, synthetic_run
+from tests.support.reports import searched
 
 HOSTILE = "=1+1 <b>x</b> [bold]a[/bold] [a](http://localhost) | `c` \x1b[2J :smile: \ufffe\n# 你好"
 
@@ -67,15 +67,13 @@ def test_report_rebuilds_after_a_kill(tmp_path, capsys):
     assert f"Report: {folder / 'report.html'}" in capsys.readouterr().out
 
 
-def test_report_keeps_and_shows_a_search(tmp_path, capsys):
-    run = synthetic_run({"search": {"min": 4, "max": 8}, "slo.tpot_ms": 30}, rates=(4, 8), duration=10)
-    search, tally = Search(run.config), run.tally()
-    for index in range(2):
-        search.observe(tally.stage(index))
-    folder = run.write(tmp_path, search=search.result())
+def test_report_keeps_and_shows_a_search_and_finds_what_limits_it(tmp_path, capsys):
+    run, search = searched()
+    folder = run.write(tmp_path, search=search)
     assert main(["report", str(folder)]) == 0
-    assert json.loads((folder / "search.json").read_text()) == as_json(search.result())
-    assert "met at 4 requests/s and missed at 8 requests/s" in capsys.readouterr().out
+    stored, said = json.loads((folder / "search.json").read_text()), capsys.readouterr().out
+    assert stored == as_json(search) and stored["limited_by"]["finding"] == "waiting"
+    assert search.verdict in said and "Plan: " in said and "the server runs 16 at a time" in said
 
 
 def test_text_stays_text_in_the_terminal(hostile, capsys):

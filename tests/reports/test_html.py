@@ -154,10 +154,13 @@ def test_a_search_leads_with_its_capacity_and_the_figures_at_that_load():
     page = Page(report_of(run, search=search))
     assert search.verdict in page.text
     assert run.summary().verdict not in page.text
-    assert page.headings[:3] == ["What each load gave", "Steps of the search", "Figures at 16 requests/s"]
-    assert page.row("TTFT, ms")[8] == str(search.steps[2].requests.ok)
-    assert search.steps[3].reason in page.row("32/s")[-1]
-    assert re.search(r"Capacity\s+16requests/s\s+or more", page.text)
+    held, (low, high) = search.steps[search.best], search.capacity.interval
+    assert page.headings[:3] == ["What each load gave", "Steps of the search", f"Figures at {held.load}"]
+    assert page.row("TTFT, ms")[8] == str(held.requests.ok) == page.row(f"{held.value:g}/s, held")[1]
+    assert re.search(rf"Capacity\s+{held.value:g}requests/s\s+true: {low:g} to {high:g}", page.text)
+    plan = f"{search.plan.replicas} replicas for a peak of 100 requests/s"
+    order = [search.verdict, plan, "If one is lost", "Cost a month", "routed evenly", "What each load gave"]
+    assert sorted(order, key=page.text.index) == order
     assert "llm-users search config.yaml" in page.text
 
 

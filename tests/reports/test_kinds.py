@@ -149,7 +149,7 @@ def test_findings_follow_the_verdict_and_the_pause_is_drawn(tmp_path, capsys, mo
     stream = StreamPicture(cause=True, wait_ms=(0, 390), tokens_ms=[390, 410])
     picture = PausePicture(at_s=4, pause_ms=380, from_ms=-600, to_ms=980, cause_tokens=8000, streams=[stream])
 
-    def find(read, summary, config, software):
+    def find(read, summary, config, software, stages):
         return Found(
             [Pauses(f"Seen in {sum(map(len, read()))} records.", 3, 300, 380, 0.1, 1, "prefill")], picture
         )
@@ -163,7 +163,7 @@ def test_findings_follow_the_verdict_and_the_pause_is_drawn(tmp_path, capsys, mo
 
 
 def test_a_fault_in_the_findings_costs_no_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "find", lambda *_: 1 / 0)
+    monkeypatch.setattr(build, "find", lambda *_, **__: 1 / 0)
     summary, _ = opened(write(run_of([record()]), tmp_path))
     assert (summary["requests"]["ok"], summary["findings"]) == (1, [])
     assert "ZeroDivisionError" in summary["warnings"][-1]

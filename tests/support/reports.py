@@ -51,11 +51,10 @@ def sweep():
     )
 
 
-@cache
-def searched(**settings):
+def searched():
     """A run and its search.json."""
     plan = {"search": {"over": "rate", "step_duration": 5, "peak": 100}, "cost_per_hour": 4.5}
-    played = Played(Queue(16, 0.1, 0.02, 20), {**SLO, **plan, **settings})
+    played = Played(Queue(16, 0.1, 0.02, 20), {**SLO, **plan})
     return played.run, played.search()
 
 
