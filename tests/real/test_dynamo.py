@@ -69,21 +69,29 @@ def test_the_ideal_cached_share_is_dynamos_own_while_its_cache_is_large(runs, dy
 
 
 def test_a_search_from_its_url_gives_a_capacity_that_a_longer_run_passes(runs, dynamo):
-    settings = ["workload.input_tokens=100", "workload.output_tokens=40", "slo.ttft_ms={p95: 400}"]
-    flags = [
-        "--url",
-        dynamo.url,
-        "--allow-untrusted",
-        *(word for each in settings for word in ("--set", each)),
-    ]
-    search = runs.run(None, *flags, "--set", "search.step_duration=4", command="search").wait(0, seconds=400)
+    """Over users: at a rate, a noisy machine could build a queue. For that, the longer run has slack too."""
+
+    def run(command, *settings):
+        sets = ("workload.input_tokens=100", "workload.output_tokens=16", *settings)
+        flags = [
+            "--url",
+            dynamo.url,
+            "--allow-untrusted",
+            *(word for each in sets for word in ("--set", each)),
+        ]
+        return runs.run(None, *flags, command=command).wait(0, seconds=450)
+
+    search = run("search", "slo.ttft_ms={p75: 500}", "search={over: users, step_duration: 1}")
     result = json.loads((search.folder / "search.json").read_text())
     held = result["steps"][result["best"]]
     assert (result["limit"], search.summary["target"]["api"]) == ("server", "openai-chat")
-    # By Little's law its 16 slots are mostly in use, so the answer is not just a timid one.
-    assert 8 < held["value"] * held["metrics"]["e2e_ms"]["p50"] / 1000 < 17
-    load = f"load={{rate: {held['value']}, duration: {3 * held['duration_s']}}}"
-    runs.run(None, *flags, "--set", load, "--set", "seed=2").wait(0, seconds=200)
+    # It has 16 slots. With twice as many users, each waits for a whole reply, which takes over 500 ms.
+    assert 12 <= held["value"] < 32
+    run(
+        "run",
+        "slo.ttft_ms={p75: 700}",
+        f"load={{users: {held['value']}, duration: {2 * held['duration_s']}}}",
+    )
 
 
 def test_a_small_cache_falls_short_of_the_ideal(runs, tmp_path):

@@ -142,7 +142,7 @@ class Played:
             seen = ended
         stages[-1].end, rest = START + self.now, rows_until(lasted)[seen:]
         ends = rest[:, 0] + rest[:, 2]
-        self.now = began + min(max(ends, default=lasted), lasted + drain) + 0.3
+        self.now = began + min(max(ends.tolist(), default=lasted), lasted + drain) + 0.3
         self._add(self._records(rest[ends <= lasted + drain], load, began, index))
         self._add(
             [cut_off(began + at, self.now, stage=index) for at in rest[ends > lasted + drain, 0].tolist()]

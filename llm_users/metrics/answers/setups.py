@@ -241,7 +241,7 @@ def _warnings(named: list[tuple[str, Sequence[Result]]], setups: list[Setup]) ->
         points = setup.points
         if setup.may_serve_more and len(tried) > 1:
             yield f"{setup.name} passed at its highest load, {points[-1].load}, so it may serve more."
-        if undecided := [point.load for point in points if point.met is None]:
+        if not setup.capacity and (undecided := [point.load for point in points if point.met is None]):
             yield (
                 f"{setup.name} is undecided at {', '.join(undecided)}, with too few samples or a late "
                 "tester. That is no pass."

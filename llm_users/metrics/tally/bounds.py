@@ -98,9 +98,10 @@ class Slos:
         reached[~applies] = np.nan
 
         # Tokens that were held back and came at once look quick. They count only if the whole reply was.
+        # That holds whoever held them back, as a late read may hide that the server did too.
         unknown = np.isnan(seen)
         slowest_pace = c.e2e / np.fmax(c.output - 1, 1)
-        unknown[_BETWEEN] |= (c.buffered | c.held_for_ack) & (slowest_pace > tightest[_BETWEEN])
+        unknown[_BETWEEN] |= (c.flag("buffered") | c.held_for_ack) & (slowest_pace > tightest[_BETWEEN])
         # Where our late reads hid a figure, the most that it can have been may still be within the bound.
         at_most = np.array([slowest_pace, longest_read + np.maximum(c.late_first, c.late_last)])
         hidden = [c.touched & c.streamed, np.isnan(longest)]

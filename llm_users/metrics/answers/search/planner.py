@@ -12,12 +12,13 @@ from llm_users.metrics.answers.search.result import Purpose
 
 LONGEST_STEP = 3600
 _NARROWING = (1, 1, 1, 1, 2, 2, 3, 3, 4, 4)
-"""The lengths of the steps that narrow the answer down, as multiples of the first."""
+"""The lengths of the steps that narrow the answer down, as multiples of `search.step_duration`."""
 _AIMS = (0.5, 0.8)
 """The quantiles of the capacity that they try in turn. Loads above it show how steeply the misses rise."""
 _HOLD, _MOST_HOLDS = 4, 6
 _SHORTEST_CLIMB, _SHORTEST_STEP, _LONGEST_WAIT, _SHORTEST_HOLD = 5, 10, 480, 60
 """Seconds, where `search.step_duration` is left out. A step waits at most so long for its requests."""
+_FEWEST_REQUESTS = 4
 _LOWEST = 1 / 16
 """Without `search.min`, the lowest rate is this share of the first, which keeps one request open."""
 _PROBE_SECONDS, _LONGEST_PROBE = 10, 120
@@ -104,8 +105,11 @@ class Planner:
         )
         return max(1 - filling / max(seconds, 0.001), 0.5)
 
-    def _plan(self, purpose: Purpose, load: float) -> Planned:
-        """A step lasts for several replies, so that the server fills up, and for enough requests to judge."""
+    def _plan(self, purpose: Purpose, load: float, count: int = 0) -> Planned:
+        """A step lasts for several replies, so that the server fills up, and for enough requests to judge.
+
+        `count` is of the narrowing steps before it.
+        """
         load, pace, written = self.within(load), self._pace, self._search.step_duration
         reply = self.reply_at(load)
         cycle = pace.cycle + reply - pace.reply
@@ -115,15 +119,15 @@ class Planner:
         else:
             ramp, per_s, settling = 0, load * pace.conversation / pace.cycle, 5 * reply
         settling = max(settling, 1.5 * ramp, 1.5 * pace.conversation)
+        step = written or min(max(2 / self._allowed / per_s, _SHORTEST_STEP), _LONGEST_WAIT)
         if purpose == "climb":
-            seconds = max(written or _SHORTEST_CLIMB, settling, 4 / per_s)
+            seconds = max(written or _SHORTEST_CLIMB, settling, _FEWEST_REQUESTS / per_s)
+        elif purpose == "narrow":
+            seconds = max(step * _NARROWING[count], 2 * settling, _FEWEST_REQUESTS / per_s)
         else:
-            for_requests = min(max(2 / self._allowed / per_s, _SHORTEST_STEP), _LONGEST_WAIT)
-            seconds = max(written or for_requests, 2 * settling, 4 / per_s)
-        if purpose == "narrow":
-            seconds *= _NARROWING[len(self._loads(purpose))]
-        elif purpose == "hold":
-            seconds = max(_HOLD * seconds, 0 if written else _SHORTEST_HOLD)
+            seconds = _HOLD * max(
+                step, settling, _FEWEST_REQUESTS / per_s, 0 if written else _SHORTEST_HOLD / _HOLD
+            )
         seconds = float(f"{min(seconds, max(LONGEST_STEP, written or 0)):.2g}")
         slos = self._evidence.slos
         may_go_on = purpose == "hold" and (len(slos) > 1 or bool(slos[0].percentiles))
@@ -134,8 +138,9 @@ class Planner:
     def seconds_left(self, capacity: float) -> float:
         """A guess, for a search that has yet to narrow its answer down."""
         doublings = math.log2(self.within(2 * capacity) / max([self.first, *self._loads("climb")]))
-        climb, narrow, hold = (self._plan(each, capacity).seconds for each in ("climb", "narrow", "hold"))
-        return max(doublings, 0) * climb + sum(_NARROWING) * narrow * (self.lowest < self.highest) + hold
+        climb, hold = (self._plan(each, capacity).seconds for each in ("climb", "hold"))
+        narrow = sum(self._plan("narrow", capacity, count).seconds for count in range(len(_NARROWING)))
+        return max(doublings, 0) * climb + narrow * (self.lowest < self.highest) + hold
 
     def _safe(self) -> float:
         hold = self._plan("hold", self._evidence.quantile(0.5))
@@ -181,4 +186,4 @@ class Planner:
         aim = min(evidence.quantile(_AIMS[count % len(_AIMS)]), self.highest)
         if self._users:
             aim = min(math.floor(aim), math.ceil(aim), key=lambda each: abs(evidence.chance_at(each) - 0.5))
-        return self._plan("narrow", aim)
+        return self._plan("narrow", aim, count)
