@@ -96,7 +96,7 @@ class Search(Section):
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         check_order(self.min or 0, self.max)
-        for key, load in (("min", self.min), ("max", self.max)):
+        for key, load in (("min", self.min), ("max", self.max), ("peak", self.peak)):
             if self.over == "users" and load and load != int(load):
                 raise Problem("must be a whole number of users", key)
         return self

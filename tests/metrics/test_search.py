@@ -81,7 +81,7 @@ def test_the_first_replies_say_where_to_start_and_how_long_a_step_must_be(queue)
 def test_it_takes_about_as_long_as_it_says():
     played = Played(Queue(16, 0.3, 0.1, 15), {"slo.ttft_ms": {"p95": 800}})
     played.search()
-    said = int(played.said[0].rpartition("about ")[2].removesuffix(" min."))
+    said = int(played.said[0].rpartition("about ")[2].partition(" min")[0])
     assert 0.5 < played.now / 60 / said < 2
 
 
@@ -90,6 +90,8 @@ def test_the_pace_leaves_out_a_cold_first_reply_and_spans_a_conversation():
     assert pace_of(records[:2], 33, True) is None and pace_of([], 100, True) is None
     assert pace_of(records, 50, True) == pytest.approx(Pace(1, 2, 6, True))
     assert not pace_of([failure(n) for n in range(6)], 1, True).answered
+    calls = [record(n, 820, conversation=str(n // 2)) for n in range(12)]
+    assert pace_of(calls, 12, True) == pytest.approx(Pace(1, 1, 2, True))
     assert not pace_of([], 11, False).answered
 
 
@@ -138,17 +140,18 @@ def test_a_load_that_fails_only_when_it_is_held_is_not_the_answer():
     assert 10 <= result.capacity.value <= 15 < result.capacity.low
 
 
-def test_one_stray_failure_does_not_end_the_climb():
+@pytest.mark.parametrize("users", [1, 4])
+def test_one_stray_failure_does_not_end_the_climb(users):
     strays = []
 
     def once(load, made):
-        if load == 4 and not strays:
+        if load == users and not strays:
             strays.append(made)
             return failed(made)
         return made
 
     result = searched(fixed(20), USERS, {"search.step_duration": 10}, spoil=once, ttft_ms=120)
-    assert result.capacity.value >= 19 and "a step failed: at 4 users" in result.warnings[-1]
+    assert result.capacity.value == 20 and f"a step failed: at {users} user" in result.warnings[-1]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -160,9 +163,9 @@ def test_a_server_that_fails_at_any_load_gets_no_capacity_by_luck(seed):
     assert (result.capacity.value, result.plan, result.exit_status) == (None, None, Exit.FELL_SHORT)
 
 
-def test_a_server_that_answers_nothing_is_asked_once():
+def test_a_server_that_answers_nothing_is_asked_only_twice():
     result = searched(fixed(20), spoil=lambda _, made: failed(made))
-    assert len(result.steps) == 1 and result.limit == "min" and "100% of requests failed" in result.verdict
+    assert len(result.steps) == 2 and result.limit == "min" and "100% of requests failed" in result.verdict
 
 
 def test_refusals_are_a_limit_with_no_bound_on_latency():
@@ -184,6 +187,25 @@ def test_a_rare_scenario_is_not_hidden_by_the_rest():
     mix = {"workload.scenarios": [{"name": "chat"}, {"name": "rag"}], "search.step_duration": 30}
     result = searched(fixed(30), USERS, mix, spoil=spoil, ttft_ms=120)
     assert result.capacity.value <= 12 and result.limited_by.name == "rag"
+
+
+def test_a_server_that_dies_is_said_to_have():
+    played = Played(fixed(10), {**USERS, "slo.ttft_ms": 120})
+    played.spoil = lambda _, made: failed(made) if len(played.run.info.stages) > 5 else made
+    result = played.search()
+    assert result.limit == "min" and len(result.steps) <= 8
+    assert "stopped serving at" in result.verdict and "after 8 users had no miss" in result.verdict
+
+
+@pytest.mark.parametrize("ends", [{"search.max": 12.25}, {"search.max": 3.14159}, {"search.min": 19.996}])
+def test_the_ends_of_the_range_are_tried_as_they_are_written(ends):
+    result = Played(fixed(10), {"slo.ttft_ms": 150, "search.step_duration": 3, **ends}).search(steps=40)
+    assert result.limit != "unfinished" and set(ends.values()) <= {step.value for step in result.steps}
+
+
+def test_a_bend_below_min_is_not_put_at_min():
+    result = searched(fixed(4), {"search.over": "users", "search.min": 16})
+    assert result.capacity.interval[0] == 1 and "at or below search.min" in result.verdict
 
 
 def late(made, ms):

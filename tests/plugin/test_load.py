@@ -254,6 +254,30 @@ def test_a_search_across_workers_finds_the_number_of_slots(runs, simulator):
     assert run.summary["requests"]["sent"] + run.summary["requests"]["warmup"] == len(sim.log())
 
 
+def test_a_flow_that_a_step_cuts_short_is_not_charged_for_the_wait_until_the_next(runs, simulator):
+    locustfile = runs.write(
+        "flow.py",
+        """
+from locust import task
+from llm_users import TGIUser
+
+class Rag(TGIUser):
+    @task
+    def ask(self):
+        with self.client.flow("rag"):
+            self.client.generate("first", max_tokens=1)
+            self.client.generate("second", max_tokens=1)
+""",
+    )
+    search = {"min": 30, "max": 30, "step_duration": 0.5}
+    config = runs.config(simulator("--ttft-ms", 150).url, slo={"flow_ms": 1000}, search=search)
+    run = runs.run(config, "-f", locustfile, "--allow-untrusted", command="search").wait(0)
+
+    result = json.loads((run.folder / "search.json").read_text())
+    assert result["steps"][-1]["flows"]["rag"]["cut_off"] and result["capacity"]["value"] == 30
+    assert "count conversations or flows" in result["verdict"]
+
+
 def test_under_a_rate_tasks_may_fan_out_and_generate_as_they_start_and_stop(runs, simulator):
     sim = simulator(*QUICK)
     locustfile = runs.write(

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from llm_users.cli import main
 from tests.support.needs import need
 from tests.support.pages import Page
-from tests.support.reports import MARKUP, batching, write, write_every_kind
+from tests.support.reports import MARKUP, batching, searched, write, write_every_kind
 
 pytestmark = pytest.mark.real
 expect.set_options(timeout=60_000)
@@ -80,7 +80,8 @@ def test_it_draws_offline_and_nothing_is_out_of_sight_on_a_phone_or_on_paper(pag
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert page.evaluate(OUT_OF_SIGHT) == []
     assert all(
-        width > 300 for width in page.locator("canvas").evaluate_all("all => all.map(c => c.clientWidth)")
+        width > 300
+        for width in page.locator("canvas:visible").evaluate_all("all => all.map(c => c.clientWidth)")
     )
 
 
@@ -97,6 +98,15 @@ def test_the_first_printed_page_stands_alone_and_the_config_is_printed(page, rep
         assert "replicasforapeakof100requests/s" in first and "routedevenly" in first and not any(others)
     else:
         assert "stall_timeout:" in "".join(others)
+
+
+@pytest.mark.parametrize("warnings", [0, 1, 2, 3, 8])
+def test_a_search_prints_on_one_page_however_much_it_says(page, tmp_path, warnings):
+    run, search = searched()
+    search.warnings = [f"{number}: {'Something is amiss. ' * 10}" for number in range(warnings)]
+    page.goto((write(run, tmp_path / "search", search=search) / "report.html").as_uri())
+    for paper in ("A4", "Letter"):
+        assert page.pdf(format=paper).count(b"/Type /Page\n") == 1
 
 
 def test_markup_from_a_server_is_shown_not_run(page, reports):

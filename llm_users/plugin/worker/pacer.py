@@ -74,12 +74,12 @@ class Pacer:
                     due = self._claim(arrival)
                 else:
                     due = None
+                    if self.sender.now() >= self.sender.schedule.end:
+                        self._end_with_load()  # The wait for a search's next step is not the server's.
                     self._wait_for_turn()
                 if record := self._deliver(request, arrival, due, call_in_new_greenlet, caught):
                     return record
-                flows.end_with_load()
-                if _ARRIVAL.get():
-                    raise StopUser
+                self._end_with_load()
         except StopUser:
             if not self.sender.closed or _ARRIVAL.get() or gevent.getcurrent() is self._user.greenlet:
                 raise
@@ -90,6 +90,11 @@ class Pacer:
         if caught:
             caught._hold(record, None)
         return record
+
+    def _end_with_load(self) -> None:
+        flows.end_with_load()
+        if _ARRIVAL.get():
+            raise StopUser
 
     def begin_flow(self, name: str) -> tuple[Flow, float, Callable[[Flow], None]]:
         """Wait until the user may send. Returns the flow, its monotonic start, and what will store it."""

@@ -38,8 +38,9 @@ def lead_of(summary: Summary, search: SearchResult | None) -> Lead:
     """A sweep or a search is read at one load: the best that met the SLO, or without an SLO the bend."""
     stages, sweep, index = summary.stages, summary.sweep, None
     if search:
-        lowest = min(search.steps, key=lambda step: step.value, default=None)
-        step = lowest if search.best is None else search.steps[search.best]
+        # With no answer, it is the highest load that passed, or else the lowest that was tried.
+        step = max(search.steps, key=lambda s: s.value if s.passed else -s.value, default=None)
+        step = step if search.best is None else search.steps[search.best]
         index = step.index if step else None
     elif sweep:
         choices = (best_stage(summary), sweep.missed)

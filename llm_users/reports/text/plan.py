@@ -15,7 +15,7 @@ def plan_lines(summary: Summary, search: SearchResult) -> list[tuple[str, str]]:
         return []
 
     def load(value: float) -> str:
-        return load_of(capacity.over, float(f"{value:.3g}") if capacity.over == "rate" else -(-value // 1))
+        return load_of(capacity.over, float(f"{value:.4g}") if capacity.over == "rate" else -(-value // 1))
 
     size = (
         f"{plural(plan.replicas, 'replica')} for a peak of {load_of(capacity.over, plan.peak)}, "

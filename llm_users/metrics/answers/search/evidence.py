@@ -19,8 +19,8 @@ RISK = 0.1
 """The chance, at most, that the capacity is below the load which is given as the answer."""
 _SIGNIFICANCE = 0.01
 _MOST_SPARE = 0.12
-_EXPECTED_ARRIVALS = 10
-"""A step in which fewer were due may have had none by chance."""
+_RARE = 0.001
+"""Where no miss is allowed, the curve is fitted to this share. The hold must still have none."""
 
 
 class Condition(NamedTuple):
@@ -38,8 +38,9 @@ def condition_of(check: Check) -> Condition:
 
 
 def _is_counted(check: Check) -> bool:
-    """Whether it allows a share of misses, and nothing but their number is in question."""
-    return bool(check.allowed and check.count and (check.state is not State.UNDECIDED or check.needed))
+    """Whether it counts misses, and nothing but their number is in question."""
+    in_doubt = check.state is State.UNDECIDED and not check.needed
+    return check.allowed is not None and bool(check.count) and not in_doubt
 
 
 class _Tried(NamedTuple):
@@ -69,19 +70,17 @@ class Evidence:
         self, load: float, stage: Stage, checks: Sequence[Check], more: Sequence[Check], filled: float
     ) -> None:
         """`checks` are the step's own, and `more` those of each scenario that shares the run's SLO."""
-        if not (stage.requests.sent or self._users or load * stage.duration_s > _EXPECTED_ARRIVALS):
-            return
         outcome = Outcome(checks)
         missed = [condition_of(check) for check in outcome.unmet if not (_is_counted(check) or check.needed)]
         self._tried.append(_Tried(load, stage, [TESTER] if outcome.untrusted else missed, filled))
         counted = {condition_of(check): check for check in (*checks, *more) if _is_counted(check)}
         for condition, check in () if outcome.untrusted else counted.items():
-            assert check.count and check.allowed
+            assert check.count
             # ITL is counted in gaps, and those of one request are far from independent.
             weight = min(10 * max(stage.requests.sent, 1) / check.count, 1)
             misses = Misses(load, (check.missed or 0) * weight, check.count * weight, filled)
             self._counts[condition].append(misses)
-            self._allowed[condition] = check.allowed
+            self._allowed[condition] = check.allowed or _RARE
         self._fit()
 
     def _fit(self) -> None:
@@ -127,19 +126,29 @@ class Evidence:
 
     def _bend_of_rates(self, tried: Sequence[_Tried]) -> Threshold:
         """By the rate that really arrived, and by how fast latency rose, which shows what was left undone."""
-        sent = sum(each.stage.requests.sent for each in tried)
-        arrivals = sum(each.load * each.stage.duration_s for each in tried)
-        # An arrival may begin a conversation or a flow.
-        requests_each = sent / arrivals if sent > arrivals + 4 * math.sqrt(arrivals) else 1
         served, grew = [], []
         for load, stage, missed, filled in tried:
             if (queue := stage.queue) and queue.growth is not None:
-                arrived, behind = (queue.arrived_per_s or 0) / requests_each or load, 1 + max(queue.growth, 0)
+                arrived, behind = (
+                    (queue.arrived_per_s or 0) / self.requests_each or load,
+                    1 + max(queue.growth, 0),
+                )
                 # A server that is far behind, or still filling up, does not work at its steady speed.
                 errors = 0.7 / math.sqrt(stage.requests.sent), 0.2 * math.log(behind), 0.3 * (1 - filled)
                 served.append(Served(arrived, arrived / behind, math.hypot(*errors)))
                 grew.append(BEND in missed)
         return curves.bend_of_rates(served, grew)
+
+    @property
+    def requests_each(self) -> float:
+        """For each arrival at a rate, which may begin a conversation or a flow."""
+        sent = sum(each.stage.requests.sent for each in self._tried)
+        arrivals = sum(each.load * each.stage.duration_s for each in self._tried)
+        return (
+            sent / arrivals
+            if not self._users and sent > arrivals + 4 * math.sqrt(arrivals * (1 + self._burstiness))
+            else 1
+        )
 
     @property
     def limiting(self) -> Condition | None:

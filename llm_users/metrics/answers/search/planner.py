@@ -16,9 +16,11 @@ _NARROWING = (1, 1, 1, 1, 2, 2, 3, 3, 4, 4)
 _AIMS = (0.5, 0.8)
 """The quantiles of the capacity that they try in turn. Loads above it show how steeply the misses rise."""
 _HOLD, _MOST_HOLDS = 4, 6
-_SHORTEST_CLIMB, _SHORTEST_STEP, _LONGEST_WAIT, _SHORTEST_HOLD = 5, 10, 480, 60
-"""Seconds, where `search.step_duration` is left out. A step waits at most so long for its requests."""
-_FEWEST_REQUESTS = 4
+_SHORTEST_CLIMB, _SHORTEST_STEP, _SHORTEST_HOLD = 5, 10, 60
+"""Seconds, where `search.step_duration` is left out."""
+_LONGEST_WAIT, _LONGEST_WAIT_UNBOUNDED = 480, 30
+"""For the requests that a step should have. With no bound, there are no rare misses to wait for."""
+_FEWEST_ARRIVALS = 4
 _LOWEST = 1 / 16
 """Without `search.min`, the lowest rate is this share of the first, which keeps one request open."""
 _PROBE_SECONDS, _LONGEST_PROBE = 10, 120
@@ -47,7 +49,10 @@ class Planned(NamedTuple):
 
 def pace_of(records: Sequence[Record], seconds: float, waiting: bool) -> Pace | None:
     """From what one user has got in `seconds`, if that is enough. `waiting`: it has a request open."""
-    starts = [record.start for record in records if record.turn == 1]
+    firsts = [record for record in records if record.turn == 1]
+    # The calls of a flow are all first turns, and share a conversation.
+    flows = {record.conversation: record.start for record in reversed(firsts)}
+    starts = sorted(flows.values()) if len(flows) > 1 else [record.start for record in firsts]
     good = [record for record in records if record.status != "failed"]
     patience = _PROBE_SECONDS if len(starts) > 2 or not good else _LONGEST_PROBE
     if len(starts) <= 5 and (seconds < patience or (waiting and not records)):
@@ -71,7 +76,9 @@ class Planner:
         shares += [1 - bound.percent / 100 for slo in evidence.slos for bound in slo.percentiles]
         self._allowed = min([0.01, *filter(None, shares)])
         self.highest = self._search.max
-        self.first = self._search.min or min(1 if self._users else 1 / pace.conversation, self.highest)
+        self.first = self._search.min or min(
+            self.rounded(1 if self._users else 1 / pace.conversation), self.highest
+        )
         self.lowest = self.first
         if pace.answered and not (self._search.min or self._users):
             self.lowest = self.rounded(self.first * _LOWEST)
@@ -92,7 +99,9 @@ class Planner:
         return int(load) if self._users else float(f"{load:.3g}")
 
     def within(self, load: float) -> int | float:
-        load = min(max(self.rounded(min(load, 2 * self.highest)), self.lowest), self.highest)
+        """The ends of the range are tried just as they are written."""
+        load = self.rounded(load) if self.lowest < load < self.highest else load
+        load = min(max(load, self.lowest), self.highest)
         return int(load) if self._users else load
 
     def reply_at(self, load: float) -> float:
@@ -119,15 +128,15 @@ class Planner:
         else:
             ramp, per_s, settling = 0, load * pace.conversation / pace.cycle, 5 * reply
         settling = max(settling, 1.5 * ramp, 1.5 * pace.conversation)
-        step = written or min(max(2 / self._allowed / per_s, _SHORTEST_STEP), _LONGEST_WAIT)
+        longest = _LONGEST_WAIT if self._evidence.bounded else _LONGEST_WAIT_UNBOUNDED
+        step = written or min(max(2 / self._allowed / per_s, _SHORTEST_STEP), longest)
+        least = 0 if self._users else _FEWEST_ARRIVALS / load
         if purpose == "climb":
-            seconds = max(written or _SHORTEST_CLIMB, settling, _FEWEST_REQUESTS / per_s)
+            seconds = max(written or _SHORTEST_CLIMB, settling, least)
         elif purpose == "narrow":
-            seconds = max(step * _NARROWING[count], 2 * settling, _FEWEST_REQUESTS / per_s)
+            seconds = max(step * _NARROWING[count], 2 * settling, least)
         else:
-            seconds = _HOLD * max(
-                step, settling, _FEWEST_REQUESTS / per_s, 0 if written else _SHORTEST_HOLD / _HOLD
-            )
+            seconds = max(_HOLD * max(step, settling, least), 0 if written else _SHORTEST_HOLD)
         seconds = float(f"{min(seconds, max(LONGEST_STEP, written or 0)):.2g}")
         slos = self._evidence.slos
         may_go_on = purpose == "hold" and (len(slos) > 1 or bool(slos[0].percentiles))
@@ -137,10 +146,12 @@ class Planner:
 
     def seconds_left(self, capacity: float) -> float:
         """A guess, for a search that has yet to narrow its answer down."""
-        doublings = math.log2(self.within(2 * capacity) / max([self.first, *self._loads("climb")]))
-        climb, hold = (self._plan(each, capacity).seconds for each in ("climb", "hold"))
-        narrow = sum(self._plan("narrow", capacity, count).seconds for count in range(len(_NARROWING)))
-        return max(doublings, 0) * climb + narrow * (self.lowest < self.highest) + hold
+        top = max([self.first / 2, *self._loads("climb")])
+        doublings = math.ceil(math.log2(self.within(2 * capacity) / top))
+        steps = [self._plan("climb", top * 2**times) for times in range(1, doublings + 1)]
+        if self.lowest < self.highest:
+            steps += [self._plan("narrow", capacity, count) for count in range(len(_NARROWING))]
+        return sum(step.seconds for step in (*steps, self._plan("hold", capacity)))
 
     def _safe(self) -> float:
         hold = self._plan("hold", self._evidence.quantile(0.5))

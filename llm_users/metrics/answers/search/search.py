@@ -54,6 +54,27 @@ def _only_lacks_samples(outcome: Outcome) -> bool:
     return bool(outcome.unmet) and all(check.needed for check in outcome.unmet)
 
 
+def _why_again(planned: Planned, stage: Stage, outcome: Outcome) -> str | None:
+    """One pause of the machine, or one spell of failures in a short step, should not decide anything."""
+    if outcome.untrusted or (outcome.slo_misses and stage.generator.met_on_time):
+        return "the tester was late"
+    if not (stage.requests.sent or stage.requests.dropped):
+        return "no request was sent"
+    failures = outcome.missed(Kind.ERROR_RATE)
+    return failures.reason if failures and planned.purpose == "climb" else None
+
+
+def _went_down(steps: Sequence[Step]) -> str | None:
+    """Said of a server that served nothing in the last two steps, though it had passed such a load before."""
+    passed = [step for step in steps if step.passed or _only_lacks_samples(step.outcome)]
+    if not passed or any(step.requests.ok or not step.requests.failures for step in steps[-2:]):
+        return None
+    best, first = max(passed, key=lambda step: step.value), steps[steps.index(passed[-1]) + 1]
+    if steps[-1].value > best.value:
+        return None
+    return f"the server stopped serving at {first.load}, after {best.load} had no miss, and did not come back"
+
+
 class Search:
     """Give `begin` the pace of the first replies. Then run `planned` until `is_over`, and `observe` it."""
 
@@ -82,7 +103,8 @@ class Search:
         at_once = _GUESSED_REQUESTS if self._over == "users" else _GUESSED_REQUESTS / pace.conversation
         return (
             f"A reply takes {number(pace.reply)} s on the idle server. "
-            f"The search will take about {_roughly(planner.seconds_left(at_once))}."
+            f"The search will take about {_roughly(planner.seconds_left(at_once))}, "
+            "or longer if the server takes only a few requests at a time."
         )
 
     def _judge(self, stage: Stage) -> Outcome:
@@ -120,8 +142,7 @@ class Search:
         if samples != self._progress[0]:
             self._progress = samples, seconds
         # A server that has stopped answering, or a figure that no reply has, must not hold the search.
-        count, since = self._progress
-        return seconds - since < max(planned_seconds, 10 * since / count if count else 0)
+        return seconds < 4 * max(self._progress[1], planned_seconds)
 
     def observe(self, stage: Stage, scenarios: Sequence[Check] = ()) -> str:
         """Take the figures of the planned step once it has drained, and say how it went.
@@ -131,12 +152,10 @@ class Search:
         planned, early_reason, self._early_reason = self.planned, self._early_reason, None
         assert planned
         self._progress, outcome = (-1, 0.0), self._judge(stage)
-        only_for_lateness = outcome.slo_misses and stage.generator.met_on_time
-        if (outcome.untrusted or only_for_lateness) and planned[:2] not in self._repeated:
-            self._repeated.add(planned[:2])  # One pause of the machine should not decide anything.
-            return "the tester was late, so this step is run again"
-        filled = self._planner.filled(planned, stage.duration_s)
-        self._evidence.add(planned.load, stage, outcome.checks, scenarios, filled)
+        again = None if planned[:2] in self._repeated else _why_again(planned, stage, outcome)
+        if not again:
+            filled = self._planner.filled(planned, stage.duration_s)
+            self._evidence.add(planned.load, stage, outcome.checks, scenarios, filled)
         if early_reason and outcome.passed:
             ended_early = Subject("stage", stage.load).check(Kind.ENDED_EARLY, early_reason)
             outcome = Outcome([*outcome.checks, ended_early])
@@ -149,11 +168,15 @@ class Search:
             purpose=planned.purpose,
         )
         step.checks = list(outcome.checks)
+        if again:
+            self._repeated.add(planned[:2])
+            self._steps += [step] * bool(outcome.missed(Kind.ERROR_RATE))  # Failures are never hidden.
+            return f"{again}, so this step is run again"
         self._steps.append(step)
         self._undrawn = [check for check in stage.checks if check.kind is Kind.DRAWN]
         undecided, e2e = _only_lacks_samples(outcome), stage.metrics["e2e_ms"]
         self._planner.note(planned, None if undecided else step.passed, e2e.mean / 1000 if e2e else None)
-        self.planned = self._planner.next()
+        self.planned = None if _went_down(self._steps) else self._planner.next()
         return (
             "too few requests to judge by itself" if undecided else step.reason or "passed"
         ) + self._outlook()
@@ -181,6 +204,8 @@ class Search:
         if value or (self.planned and self._evidence.thresholds):
             ends = [self._evidence.quantile(share) for share in (_TAIL, 1 - _TAIL)]
             least, most = (self._planner.rounded(min(end, self._planner.highest)) for end in ends)
+            if self._over == "users" and self._evidence.limiting == BEND and value == self._planner.lowest:
+                least = 1  # Throughput is as flat there as it would be anywhere past the bend.
             capacity.interval = min(least, value or least), max(most, value or most)
         return capacity
 
@@ -207,7 +232,9 @@ class Search:
         ] or [step for step in missed if not _only_lacks_samples(step.outcome)]
 
     def _limited_by(self, condition: Condition, misses: Sequence[Step]) -> LimitedBy:
-        near = [step for step in misses if step.value <= _NEAR * misses[0].value][:_STEPS_SHOWN]
+        near = [
+            step for step in misses if step.value <= _NEAR * misses[0].value and not step.outcome.untrusted
+        ][:_STEPS_SHOWN]
         limited_by = LimitedBy(*condition, [step.index for step in near or self._steps[-1:]])
         if condition.kind is Kind.ATTAINMENT:
             counts = {
@@ -224,7 +251,9 @@ class Search:
         if run:
             outside += [served.other_failures(run.other_failures), kept.workers(run, self._allow_untrusted)]
         checks = [capacity_check(limit), *outside]
-        misses = self._misses(limiting, best.value if best else 0) or ([] if best else self._steps[-1:])
+        misses = self._misses(limiting, best.value if best else 0)
+        if not best and (not misses or self._steps[-1].purpose == "hold"):
+            misses = self._steps[-1:]
         has_limit = limiting and limit not in ("max", "unfinished")
         value, peak = capacity.value, self._peak
         result = SearchResult(
@@ -243,10 +272,24 @@ class Search:
             warnings=list(self._warnings(capacity, best, misses[:1])),
             steps=self._steps,
         )
-        remarks = [*reasons_of(outside), *filter(None, [gave_up(best) if best else None])]
+        remarks = [*reasons_of(outside), *filter(None, self._remarks(best, limiting))]
         said = verdict(result, next(iter(misses), None), self._evidence.bounded)
         result.verdict = " ".join([said, *map(sentence, remarks)])
         return result
+
+    def _remarks(self, best: Step | None, limiting: Condition | None) -> Iterator[str | None]:
+        if not best:
+            yield _went_down(self._steps)
+            return
+        yield gave_up(best)
+        if self._evidence.requests_each > 1:
+            rate = number(best.throughput.requests_per_s)
+            yield (
+                "these rates, and search.peak, count conversations or flows as they begin; "
+                f"the load that was held came to {rate} requests/s"
+            )
+        if limiting and limiting.kind is Kind.ERROR_RATE and not self._config.slo.max_error_rate:
+            yield "no request may fail; to allow for some, set slo.max_error_rate"
 
     def _warnings(self, capacity: Capacity, best: Step | None, misses: Sequence[Step]) -> Iterator[str]:
         if late := lateness_at([*filter(None, [best]), *misses]):
@@ -254,11 +297,14 @@ class Search:
         if not (best and capacity.interval):
             return
         low, high = capacity.interval
-        if best.requests.sent < _FEW_REQUESTS or (high > _WIDE * low and high - low > 1):
-            yield (
-                f"The capacity is rough, as it was held for only {plural(best.requests.sent, 'request')}. "
-                "A longer search.step_duration makes it surer, and may raise it."
+        few = best.requests.sent < _FEW_REQUESTS
+        if few or (high > _WIDE * low > _WIDE * (self._over == "users") and high - low > 1):
+            why = (
+                f"it was held for only {plural(best.requests.sent, 'request')}"
+                if few
+                else "its interval is wide"
             )
+            yield f"The capacity is rough, as {why}. A longer search.step_duration makes it surer."
         failing = [s for s in self._steps if s.value <= best.value and s.outcome.missed(Kind.ERROR_RATE)]
         if failing:
             yield f"Within the capacity too, a step failed: at {failing[0].load}, {failing[0].reason}."

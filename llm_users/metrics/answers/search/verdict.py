@@ -57,6 +57,12 @@ def verdict(result: SearchResult, miss: Step | None, bounded: bool) -> str:
     if limit == "max":
         return f"{holds}. That is search.max; raise it to find the {'limit' if bounded else 'bend'}."
     if limit == "bend":
+        if (
+            capacity.over == "users"
+            and capacity.interval
+            and capacity.interval[0] == 1 < min(s.value for s in result.steps)
+        ):
+            interval = "at or below search.min; lower that to find it"
         return (
             f"The bend, past which more load adds more waiting than throughput, is {interval}. "
             f"{holds}, with {_latencies(best)}. "
