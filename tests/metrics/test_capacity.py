@@ -17,6 +17,7 @@ MODELS = {
     "long-each": (LONG, "rate", {"ttft_ms": 2000}),
     "batch-each": (BATCH, "rate", {"tpot_ms": 30}),
     "batch-e2e": (BATCH, "rate", {"e2e_ms": 5000}),
+    "batch-ttft": (Queue(256, 0.05, 0.01, 150, per_request=0.0002), "rate", {"ttft_ms": {"p95": 1000}}),
     "batch-users": (BATCH, "users", {"e2e_ms": {"p95": 6000}}),
     "batch-long": (Queue(128, 0.1, 0.01, 500, per_request=0.0005), "rate", {"tpot_ms": {"p95": 30}}),
 }

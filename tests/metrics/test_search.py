@@ -49,8 +49,8 @@ def test_an_even_rate_comes_near_what_the_server_completes_however_loose_the_slo
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_with_no_bound_on_latency_a_rate_has_its_bend_where_the_queue_starts_to_grow(seed):
-    queue = Queue(8, 0.1, 0.02, 20)
+@pytest.mark.parametrize("queue", [Queue(8, 0.1, 0.02, 20), Queue(256, 0.05, 0.01, 150, 0.0002)])
+def test_with_no_bound_on_latency_a_rate_has_its_bend_where_the_queue_starts_to_grow(queue, seed):
     result = searched(queue, {"search.step_duration": None}, seed=seed)
     low, high = result.capacity.interval
     assert (result.limit, result.exit_status) == ("bend", Exit.OK)

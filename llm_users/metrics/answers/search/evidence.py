@@ -49,6 +49,7 @@ class _Tried(NamedTuple):
     missed: list[Condition]
     """Only those whose misses are not counted, the most telling first."""
     filled: float
+    ramp: float
 
 
 class Evidence:
@@ -67,12 +68,18 @@ class Evidence:
         """Only of the conditions that some request or step has missed."""
 
     def add(
-        self, load: float, stage: Stage, checks: Sequence[Check], more: Sequence[Check], filled: float
+        self,
+        load: float,
+        stage: Stage,
+        checks: Sequence[Check],
+        more: Sequence[Check],
+        filled: float,
+        ramp: float,
     ) -> None:
         """`checks` are the step's own, and `more` those of each scenario that shares the run's SLO."""
         outcome = Outcome(checks)
         missed = [condition_of(check) for check in outcome.unmet if not (_is_counted(check) or check.needed)]
-        self._tried.append(_Tried(load, stage, [TESTER] if outcome.untrusted else missed, filled))
+        self._tried.append(_Tried(load, stage, [TESTER] if outcome.untrusted else missed, filled, ramp))
         counted = {condition_of(check): check for check in (*checks, *more) if _is_counted(check)}
         for condition, check in () if outcome.untrusted else counted.items():
             assert check.count
@@ -114,7 +121,7 @@ class Evidence:
 
     def _bend_of_users(self, tried: Sequence[_Tried]) -> Threshold | None:
         served = [
-            found._replace(throughput=found.throughput / each.filled)
+            found._replace(throughput=found.throughput / max(1 - each.ramp / 2 / each.stage.duration_s, 0.5))
             for each in tried
             if (found := served_by(each.stage)).throughput
         ]
@@ -127,7 +134,7 @@ class Evidence:
     def _bend_of_rates(self, tried: Sequence[_Tried]) -> Threshold:
         """By the rate that really arrived, and by how fast latency rose, which shows what was left undone."""
         served, grew = [], []
-        for load, stage, missed, filled in tried:
+        for load, stage, missed, filled, _ in tried:
             if (queue := stage.queue) and queue.growth is not None:
                 arrived, behind = (
                     (queue.arrived_per_s or 0) / self.requests_each or load,
@@ -170,10 +177,17 @@ class Evidence:
     def safe_load(self, requests: float) -> float:
         """The highest load that very likely meets every condition, if so many requests are to confirm it."""
         loads = {condition: each.quantile(RISK) for condition, each in self.thresholds.items()}
-        if BEND in loads and self._users:
-            loads[BEND] = self.thresholds[BEND].quantile(0.5)  # Nothing fails on either side of it.
-        elif BEND in loads:
-            # A queue settles ever more slowly near its bend. N requests cannot vouch for the last 3 / √N.
-            spare = min(3 * math.sqrt((self._burstiness + 0.1) / requests), _MOST_SPARE)
+        if self._users:
+            if BEND in loads:
+                loads[BEND] = self.thresholds[BEND].quantile(0.5)  # Nothing fails on either side of it.
+            return min(loads.values(), default=math.inf)
+        # A queue settles ever more slowly near its bend. N requests cannot vouch for the last 3 / √N.
+        spare = min(3 * math.sqrt((self._burstiness + 0.1) / requests), _MOST_SPARE)
+        if BEND in loads:
             loads[BEND] = min(loads[BEND], self.thresholds[BEND].quantile(0.5) * (1 - spare))
-        return min(loads.values(), default=math.inf)
+        safe = min(loads.values(), default=math.inf)
+        if self.quantile(0.5) < max(each.load for each in self._tried):
+            # A large batch takes minutes to fill, and until then the server takes more than it completes.
+            completed = max(served_by(each.stage).throughput for each in self._tried) / self.requests_each
+            safe = min(safe, completed * (1 - spare / 3))
+        return safe

@@ -108,11 +108,11 @@ class Planner:
         return self._replies[max(each for each in self._replies if each <= load)]
 
     def filled(self, planned: Planned, seconds: float) -> float:
-        """The share of a step that is left once its users have started, or the server has filled up."""
-        filling = (
-            planned.ramp / 2 if self._users else max(self.reply_at(planned.load), self._pace.conversation / 2)
+        """The share of a step in which the server was neither filling up, nor emptying at its end."""
+        lost = planned.ramp / 2 + max(
+            self.reply_at(planned.load), self._pace.conversation / 2 * (not self._users)
         )
-        return max(1 - filling / max(seconds, 0.001), 0.5)
+        return max(1 - lost / max(seconds, 0.001), 0.5)
 
     def _plan(self, purpose: Purpose, load: float, count: int = 0) -> Planned:
         """A step lasts for several replies, so that the server fills up, and for enough requests to judge.

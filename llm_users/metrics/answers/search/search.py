@@ -30,7 +30,7 @@ from llm_users.text.wording import duration, number, plural, sentence
 
 _RUNAWAY = 1.25
 """A rate this many times what the server completes ends its step early."""
-_TAIL = 0.04
+_TAIL = 0.03
 """Left off each end of the interval. It is under 5%, since no server follows the fitted curves exactly."""
 _GUESSED_REQUESTS = 16
 """How many a server is taken to serve at once, until the search has met its limit."""
@@ -155,7 +155,7 @@ class Search:
         again = None if planned[:2] in self._repeated else _why_again(planned, stage, outcome)
         if not again:
             filled = self._planner.filled(planned, stage.duration_s)
-            self._evidence.add(planned.load, stage, outcome.checks, scenarios, filled)
+            self._evidence.add(planned.load, stage, outcome.checks, scenarios, filled, planned.ramp)
         if early_reason and outcome.passed:
             ended_early = Subject("stage", stage.load).check(Kind.ENDED_EARLY, early_reason)
             outcome = Outcome([*outcome.checks, ended_early])
