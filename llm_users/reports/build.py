@@ -37,13 +37,10 @@ def _write(folder: ResultsFolder, tally: Tally, search: SearchResult | None, pro
         lost = kept.stored(problem)
         summary.checks.insert(0, lost)
         summary.verdict = verdict(summary)
-        if search and not Outcome(search.checks).missed(Kind.STORED):
-            search.checks.append(lost)
-            search.verdict = f"{sentence(lost.reason or '')} {search.verdict}"
-            search.exit_status = Outcome(search.checks).status
     elif folder.failed:
         summary.warnings.append(f"{folder.problem}.")
     if search is not None:
+        _carry_over(summary, search)
         folder.replace(files.SEARCH, files.json_text(search))
     if summary.requests.hung:
         folder.mark_hung(tally.is_hung)
@@ -52,6 +49,16 @@ def _write(folder: ResultsFolder, tally: Tally, search: SearchResult | None, pro
         search.limited_by.finding = str(summary.findings[0].__struct_config__.tag)
         folder.replace(files.SEARCH, files.json_text(search))
     return summary
+
+
+def _carry_over(summary: Summary, search: SearchResult) -> None:
+    """Steps are meant to miss, but a leak in any of them fails the search, as do results that were lost."""
+    for kind in (Kind.LEAKS, Kind.STORED):
+        if (check := summary.outcome.missed(kind)) and not Outcome(search.checks).missed(kind):
+            search.checks.append(check)
+            lead = "the server fell short: " * (kind is Kind.LEAKS)
+            search.verdict = f"{sentence(lead + (check.reason or ''))} {search.verdict}"
+            search.exit_status = Outcome(search.checks).status
 
 
 def write_reports(folder: ResultsFolder, tally: Tally, summary: Summary, search: SearchResult | None) -> str:

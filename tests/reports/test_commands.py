@@ -67,6 +67,14 @@ def test_report_rebuilds_after_a_kill(tmp_path, capsys):
     assert f"Report: {folder / 'report.html'}" in capsys.readouterr().out
 
 
+def test_a_leak_in_any_step_fails_a_search(tmp_path):
+    run, search = searched()
+    overloaded = max(search.steps, key=lambda step: step.value)
+    run.records.append(failure(overloaded.start_s, "crosstalk", stage=overloaded.index))
+    stored = json.loads((run.write(tmp_path, search=search) / "search.json").read_text())
+    assert stored["exit_status"] == 1 and "crosstalk" in stored["verdict"].partition(".")[0]
+
+
 def test_report_keeps_and_shows_a_search_and_finds_what_limits_it(tmp_path, capsys):
     run, search = searched()
     folder = run.write(tmp_path, search=search)

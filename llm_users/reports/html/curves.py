@@ -150,6 +150,8 @@ def sweep(steps: Sequence[Stage], summary: Summary, search: SearchResult | None)
             by_load,
             marks,
         )
+    # A search's loads lie so close together that their throughputs are in no order.
+    x, axis = (_size, by_load) if search and by_load else (speed, XAxis("linear", None, unit))
     missed = {name for step in steps for name, count in step.slo.misses.items() if count}
     missed |= {each.metric for step in steps for each in step.slo.percentiles if not each.met}
     for figure in sorted(shown_latencies(summary.metrics), key=lambda name: name not in missed):
@@ -157,7 +159,7 @@ def sweep(steps: Sequence[Stage], summary: Summary, search: SearchResult | None)
             tail = _tail(terms, figure)
             lines = [_Curve("p50", "blue", steps, _statistic(figure, "p50"))] * (tail != "p50")
             lines.append(_Curve(tail, "violet", steps, _statistic(figure, tail), _stage_mark))
-            charts += _chart(title_of(figure), "ms", speed, lines, XAxis("linear", None, unit), bounds)
+            charts += _chart(title_of(figure), "ms", x, lines, axis, bounds)
     if by_load and (required := terms.required_attainment) is not None:
         line = _Curve("attainment", "blue", steps, attainment, _stage_mark)
         charts += _chart("Within the SLO", "%", _size, [line], by_load, attainment_bound(required), y_max=115)

@@ -1,7 +1,7 @@
 """A search's plan, in words for whoever pays for the servers."""
 
 from llm_users.metrics.answers.search import SearchResult
-from llm_users.metrics.answers.search.plan import HOURS_A_MONTH, plan_for
+from llm_users.metrics.answers.search.plan import HOURS_A_MONTH
 from llm_users.metrics.summary import Summary
 from llm_users.reports.text.facts import COST_UNIT
 from llm_users.reports.text.groups import lead_of
@@ -23,11 +23,6 @@ def plan_lines(summary: Summary, search: SearchResult) -> list[tuple[str, str]]:
     )
     if search.limit in ("max", "tester"):
         size += " Fewer may do, as the server's limit was not reached."
-    elif (
-        capacity.interval
-        and (fewest := plan_for(plan.peak, capacity.interval[1], None).replicas) < plan.replicas
-    ):
-        size += f" That is sized from the load that was held; at the top of the range, {fewest:,} would do."
     loss = "Nothing is left to serve."
     if plan.load_after_loss:
         loss = (

@@ -71,7 +71,7 @@ class Planner:
     def __init__(self, config: Config, pace: Pace, evidence: Evidence) -> None:
         assert config.search
         self._load, self._search, self._pace, self._evidence = config.load, config.search, pace, evidence
-        self._users = self._search.over == "users"
+        self.over, self._users = self._search.over, self._search.over == "users"
         shares = [1 - slo.attainment for slo in evidence.slos if slo.limits]
         shares += [1 - bound.percent / 100 for slo in evidence.slos for bound in slo.percentiles]
         self._allowed = min([0.01, *filter(None, shares)])

@@ -22,6 +22,11 @@ class Step(Stage, omit_defaults=True):
     reason: str | None
     purpose: Purpose | None = None
 
+    @property
+    def missed(self) -> bool:
+        """A step that only has too few samples neither passed nor missed."""
+        return any(not check.needed for check in self.outcome.unmet)
+
 
 class Capacity(Struct):
     over: Literal["rate", "users"]
