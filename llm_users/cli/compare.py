@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
     elif args.folders or not args.base or not args.new:
         raise InputError("compare takes two results folders, BASE_DIR NEW_DIR, or --base DIR... --new DIR...")
 
-    from llm_users.metrics.answers.compare import compare
+    from llm_users.metrics.answers.compare import TOLERANCE, compare
     from llm_users.reports import console
     from llm_users.reports.exports import junit, markdown
     from llm_users.reports.folder import files, load
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> int:
     comparison = compare(
         base,
         new,
-        tolerance=tolerances.pop("", 0.05),
+        tolerance=tolerances.pop("", TOLERANCE),
         tolerances=tolerances,
         strict=args.strict,
         allow_untrusted=args.allow_untrusted,

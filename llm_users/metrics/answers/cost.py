@@ -3,6 +3,8 @@
 from llm_users.metrics.stats.arrays import ratio
 from llm_users.metrics.summary import Cost, Throughput
 
+COST_UNIT = "in the unit of `cost_per_hour`"
+
 
 def cost_of(per_hour: float | None, throughput: Throughput) -> Cost | None:
     if per_hour is None:

@@ -105,7 +105,7 @@ def _is_proved(check: Check, missed: Point, passed: Point, speed: str) -> bool:
 
 
 def _beats(one: Setup, other: Setup, speed: str, risk: float) -> bool:
-    """Searches go by their intervals. Other runs meet at the best load of `one`, where `rival` held it."""
+    """Searches go by their intervals. Other runs meet at the best load of `one`, where `other` held it."""
     best, second = one.best_point, other.best_point
     if best is None:
         return False

@@ -12,6 +12,7 @@ from msgspec import Struct
 from llm_users.datatypes.figures import label_of
 from llm_users.metrics.answers import ranking
 from llm_users.metrics.answers.changes import ERROR_RATE, value_of
+from llm_users.metrics.answers.cost import COST_UNIT
 from llm_users.metrics.answers.differences import Result, caveats, differing_settings, differing_work
 from llm_users.metrics.answers.loads import TOKENS_PER_S, Point, Setup, setup_of
 from llm_users.metrics.answers.ranking import TIE, doubt
@@ -157,15 +158,14 @@ def _ranked(setups: list[Setup], leaders: list[int], speed: str) -> Iterator[str
 def _cheapest(setups: list[Setup], speed: str) -> Iterator[str]:
     costs = {s.name: cost for s in setups if (cost := ranking.cost_at_best(s, speed)) is not None}
     what = f"a million {'output ' * (speed == TOKENS_PER_S)}tokens"
-    unit = "in the unit of `cost_per_hour`"
     names = [setups[index].name for index in ranking.cheapest(setups, speed)]
     if names[1:]:
         span = _range(*(costs[name] for name in names))
-        yield f"The costs of {_listed(names)} cannot be told apart: {span} for {what}, {unit}."
+        yield f"The costs of {_listed(names)} cannot be told apart: {span} for {what}, {COST_UNIT}."
     elif names:
         least, other = costs.pop(names[0]), min(costs, key=costs.__getitem__)
         against = f"against {number(costs[other])} for {other}"
-        yield f"{names[0]} is the cheapest, at {number(least)} for {what} {against}, {unit}."
+        yield f"{names[0]} is the cheapest, at {number(least)} for {what} {against}, {COST_UNIT}."
 
 
 def _most_at(pace: float, curve: list[_Place]) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llm_users.datatypes.figures import LATENCIES, label_of
 from llm_users.metrics.answers.changes import BETTER, SAME, UNDECIDED, WORSE, Change
 from llm_users.metrics.answers.compare import Comparison
+from llm_users.metrics.answers.cost import COST_UNIT
 from llm_users.metrics.answers.loads import TOKENS_PER_S, Point, Setup
 from llm_users.metrics.answers.repeats import Spread, spread
 from llm_users.metrics.answers.setups import SideBySide
@@ -177,7 +178,7 @@ def best_loads(sides: SideBySide) -> Table:
     bounded = any(setup.has_slo for setup in sides.setups)
     title = "The best load of each within its SLO" if bounded else "The best load of each"
     priced = any(setup.cost_per_hour is not None for setup in sides.setups)
-    note = "Prices and costs are in the unit of `cost_per_hour`." * priced
+    note = f"Prices and costs are {COST_UNIT}." * priced
     return make_table(title, _point_columns(sides, rows, best=True), rows, note)
 
 

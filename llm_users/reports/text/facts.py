@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from llm_users.config import Config
 from llm_users.datatypes.figures import label_of, names_of
+from llm_users.metrics.answers.cost import COST_UNIT
 from llm_users.metrics.answers.differences import Result
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
@@ -20,8 +21,6 @@ from llm_users.metrics.summary import (
 )
 from llm_users.reports.text.groups import lead_of, steps_of
 from llm_users.text.wording import first_few, number, percent, plural
-
-COST_UNIT = "in the unit of `cost_per_hour`"
 
 _MOST_NAMED, _MOST_SLOS = 12, 5
 _COUNTED_BY = {

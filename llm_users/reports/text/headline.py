@@ -6,6 +6,7 @@ from llm_users.datatypes.figures import FIGURES, label_of
 from llm_users.errors import Exit
 from llm_users.metrics.answers.changes import UNDECIDED
 from llm_users.metrics.answers.compare import Comparison
+from llm_users.metrics.answers.cost import COST_UNIT
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
 from llm_users.metrics.answers.sweep import rising
@@ -14,7 +15,6 @@ from llm_users.metrics.judge.served import overloaded
 from llm_users.metrics.judge.verdict import limit_of, other_misses
 from llm_users.metrics.summary import FlowGroup, Group, Summary, Throughput, Window
 from llm_users.metrics.tally.warnings import about_lateness
-from llm_users.reports.text.facts import COST_UNIT
 from llm_users.reports.text.groups import (
     failure_tone,
     lead_of,
@@ -109,20 +109,14 @@ def _search_tiles(search: SearchResult) -> list[Tile]:
     capacity, plan = search.capacity, search.plan
     if search.best is None:
         return [_load_tile("Capacity", None, "no load was confirmed")]
-    detail = (
-        "or more"
-        if search.limit in ("max", "tester")
-        else f"{capacity.high:,.5g} missed"
-        if capacity.high
-        else ""
-    )
-    if capacity.interval and search.limit in ("server", "bend"):
+    if search.limit in ("max", "tester"):
+        detail = "or more"
+    elif capacity.interval and search.limit in ("server", "bend"):
         detail = "true: " + " to ".join(dict.fromkeys(f"{end:,.5g}" for end in capacity.interval))
-    found = [
-        _load_tile(
-            "The bend" if search.limit == "bend" else "Capacity", search.steps[search.best].load, detail
-        )
-    ]
+    else:
+        detail = f"{capacity.high:,.5g} missed" if capacity.high else ""
+    label = "The bend" if search.limit == "bend" else "Capacity"
+    found = [_load_tile(label, search.steps[search.best].load, detail)]
     if plan:
         found.append(
             Tile("Replicas", f"{plan.replicas:,}", "", f"for {short_load(load_of(capacity.over, plan.peak))}")

@@ -1,9 +1,9 @@
 """A search's plan, in words for whoever pays for the servers."""
 
+from llm_users.metrics.answers.cost import COST_UNIT
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.search.plan import HOURS_A_MONTH
 from llm_users.metrics.summary import Summary
-from llm_users.reports.text.facts import COST_UNIT
 from llm_users.reports.text.groups import lead_of
 from llm_users.text.wording import load_of, number, percent, plural
 
