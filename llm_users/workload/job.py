@@ -46,6 +46,8 @@ class Turn(msgspec.Struct, omit_defaults=True):
     abandon_after: float | None = None
     probe: bool = False
     canary: bool = False
+    model: str | None = None
+    """In place of the target's."""
 
 
 class Job(msgspec.Struct, omit_defaults=True):

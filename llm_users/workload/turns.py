@@ -47,7 +47,7 @@ class ScenarioSetup(NamedTuple):
         return Request(
             max_tokens=turn.output_tokens or None,
             scenario=job.scenario,
-            model=self.scenario.model,
+            model=turn.model or self.scenario.model,
             params=self.params.copy(),
             turn=number + 1,
             abandon_after=turn.abandon_after,
