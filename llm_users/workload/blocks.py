@@ -25,12 +25,24 @@ def count(packed: bytes) -> int:
     return len(packed) // _ID.itemsize
 
 
+def first(packed: bytes, ids: int) -> bytes:
+    return packed[: ids * _ID.itemsize]
+
+
+def after(packed: bytes, ids: int) -> bytes:
+    return packed[ids * _ID.itemsize :]
+
+
+def unpack(packed: bytes) -> list[int]:
+    return list(np.frombuffer(packed, _ID).tolist())
+
+
 def difference(before: bytes, now: bytes) -> tuple[int, bytes]:
     """How many ids two prompts share at their start, and the rest of the second."""
     both = min(count(before), count(now))
     differ = np.flatnonzero(np.frombuffer(before, _ID, both) != np.frombuffer(now, _ID, both))
     kept = int(differ[0]) if len(differ) else both
-    return kept, now[kept * _ID.itemsize :]
+    return kept, after(now, kept)
 
 
 class BlockText:
@@ -53,7 +65,7 @@ class BlockText:
 
     def write(self, turn: Turn, tokens: int, own: tuple[str, int], closing: str) -> str:
         """The first `tokens` of the prompt, then `closing`. Text without an id is that of the span `own`."""
-        self._ids = self._ids[: turn.kept_blocks * _ID.itemsize] + turn.new_blocks
+        self._ids = first(self._ids, turn.kept_blocks) + turn.new_blocks
         kept = min(turn.kept_blocks, len(self._ends) - 1, tokens // self._size)
         del self._ends[kept + 1 :]
         ids, (whole, rest) = np.frombuffer(self._ids, _ID), divmod(tokens, self._size)
@@ -69,6 +81,6 @@ class BlockText:
 
     def _blocks(self, ids: NDArray[np.uint64], tokens: int, opens: bool) -> list[str]:
         singly = len(ids) if self._size >= _LONG_BLOCK else int(opens)
-        first = enumerate(ids[:singly].tolist())
-        blocks = [self._random.span(self._series, each, tokens, opens and not place) for place, each in first]
+        alone = enumerate(ids[:singly].tolist())
+        blocks = [self._random.span(self._series, each, tokens, opens and not place) for place, each in alone]
         return blocks + self._random.short_spans(self._series, ids[singly:], tokens)

@@ -13,6 +13,7 @@ MEDIA_MARK = "\ufdd0"
 
 _GUESS_PER_MESSAGE = 8
 """The tokens around a message in a template that we do not have; common ones take 4 to 6."""
+_USUAL_PER_MESSAGE = 4
 _SLACK = 2
 """A message's first and last words may be split otherwise once there is text around them."""
 
@@ -65,7 +66,11 @@ class Layout:
         wrapped = self.chat or self.templated or system
         return first - 1 + (_SLACK if wrapped else 0), further + 2 * _SLACK
 
-    def _seen(self, messages: Messages) -> int:
+    def template_tokens(self) -> int:
+        """The tokens around a single message. Unlike `overhead`, it is a best guess and has no slack."""
+        return self._seen([message("user", self._tokenizer.lexicon.openers[0])], _USUAL_PER_MESSAGE) - 1
+
+    def _seen(self, messages: Messages, guess: int = _GUESS_PER_MESSAGE) -> int:
         tokenizer = self._tokenizer
         if not self.chat:
             return tokenizer.count(self.text(messages)) + tokenizer.special_tokens
@@ -73,7 +78,7 @@ class Layout:
             return tokenizer.count(tokenizer.chat_prompt(messages)) + tokenizer.special_tokens
         except InputError:  # The server has a template of its own.
             contents = sum(tokenizer.count(text_of(said)) for said in messages)
-            return contents + _GUESS_PER_MESSAGE * (len(messages) + 1)
+            return contents + guess * (len(messages) + 1)
 
 
 def _marked(said: Message) -> Message:

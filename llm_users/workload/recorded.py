@@ -13,6 +13,7 @@ from llm_users.datatypes.messages import all_text, media_parts
 from llm_users.errors import Fix, InputError
 from llm_users.workload.files import DataFile, read_prompts, read_trace
 from llm_users.workload.job import Events, Job, Turn, Uncounted, requests_of
+from llm_users.workload.layout import Layout
 from llm_users.workload.lengths import longest_without_tail, sampler
 from llm_users.workload.read_ahead import ReadAhead
 from llm_users.workload.token_limits import TokenLimits
@@ -52,6 +53,7 @@ class Recorded:
             self._file = read_trace(
                 workload.trace or "", workload.window, workload.block_size, target.description
             )
+            self._file.template_tokens = Layout(workload, target, tokenizer).template_tokens()
         self._name = self._file.path.name
         self._scenario = scenario
         self._speed = workload.speed if config.plays_trace else None
@@ -68,6 +70,12 @@ class Recorded:
             self._found.append(
                 f"Many recorded answers in {self._name} are a word or two, as in a quiz, so their requests "
                 "ask for only that many tokens. Set `workload.output_tokens` for longer replies."
+            )
+        self._has_one_model = bool(target.model)
+        if self._file.has_models and target.model:
+            self._found.append(
+                f"Every request goes to {target.model}. "
+                f"Remove target.model to use the models that {self._name} names."
             )
         self._repeats = False
         spread = config.plays_trace and not self._file.has_times
@@ -156,6 +164,7 @@ class Recorded:
         turns = _copies(read.turns[: self._turns() if self._turns else None])
         for turn in requests_of(turns):
             turn.output_tokens = turn.output_tokens or self._output()
+            turn.model = None if self._has_one_model else turn.model
         at = (read.at or 0) / self._speed if self._speed else None
         name = self._scenario.name if self._scenario.file else read.scenario
         return replace(read, turns=turns, at=at, scenario=name, lap=lap)

@@ -128,6 +128,7 @@ def prepare(
     checks.note(tokenizer.notes)
     life.enter(State.CHECKING, "reading the workload")
     limits = {name: (s.max_input_tokens, s.max_total_tokens) for name, s in servers.items() if uses_workload}
-    source = off_loop(lambda: Source(config, tokenizer, *limits.pop(MAIN_TARGET, (None, None)), limits))
+    written = next(iter(configs.values()))  # A model that was only found must not replace a trace's own.
+    source = off_loop(lambda: Source(written, tokenizer, *limits.pop(MAIN_TARGET, (None, None)), limits))
     next(iter(setups.values())).corpora = source.corpora
     return Prepared(config, setups, tokenizer, source, salt, checks.warnings + list(tokenizer.warnings))

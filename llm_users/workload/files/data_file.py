@@ -101,6 +101,10 @@ class DataFile:
     """Whether it holds conversations with recorded pauses."""
     has_short_answers = False
     """Whether many of its requests would take their output length from an answer of a word or two."""
+    has_models = False
+    """Whether its requests name their models."""
+    template_tokens = 0
+    """Set by the caller to what the server will add to a prompt. Lengths that include it are cut by it."""
 
     def __init__(self, path: str | Path) -> None:
         self._file = TextFile(path)

@@ -42,6 +42,12 @@ def read_trace(
     return _checked(_conversations(path, block_size, api)) or TraceFile(path, window, block_size)
 
 
+def refuse_pipe(path: str | Path) -> None:
+    with suppress(OSError):  # Reading it will say why.
+        if Path(path).is_fifo() or Path(path).is_char_device():
+            raise InputError(f"{path} is a pipe or a device, and cannot be read twice; save it to a file")
+
+
 def _checked(file: _Conversations | None) -> DataFile | None:
     if file:
         file.check()
@@ -50,9 +56,7 @@ def _checked(file: _Conversations | None) -> DataFile | None:
 
 def _conversations(path: str | Path, block_size: int | None, api: Api | None) -> _Conversations | None:
     """A file of recorded conversations, if it is one."""
-    with suppress(OSError):  # Reading it will say why.
-        if Path(path).is_fifo() or Path(path).is_char_device():
-            raise InputError(f"{path} is a pipe or a device, and cannot be read twice; save it to a file")
+    refuse_pipe(path)
     records = JsonRecords(TextFile(path))
     keys = set(re.findall(r'(?<!\\)"(\w+)"\s*:', records.start)) if records.starts_like_json else set()
     found: _Conversations

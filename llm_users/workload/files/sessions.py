@@ -34,6 +34,9 @@ class Row(NamedTuple):
     """What a later turn knows this one by."""
     follows: str | None = None
     """The key of an earlier turn."""
+    model: str | None = None
+    includes_template: bool = False
+    """Its length is a server's count, with the chat template and special tokens."""
 
 
 @dataclass
@@ -44,8 +47,16 @@ class _OpenConversation:
     keys: set[str] = field(default_factory=set)
 
 
+def without_template(row: Row, tokens: int, block_size: int) -> Row:
+    """Leave room for the `tokens` that the server will add. They take the place of the first blocks too."""
+    if not row.includes_template:
+        return row
+    ids = blocks.after(row.ids, tokens // block_size)
+    return row._replace(input_tokens=max(row.input_tokens - tokens, 1), ids=ids)
+
+
 def job_of(row: Row, start: int, block_size: int) -> Job:
-    turns = [Turn(row.input_tokens, row.output_tokens, new_blocks=row.ids)]
+    turns = [Turn(row.input_tokens, row.output_tokens, new_blocks=row.ids, model=row.model)]
     return Job(
         0, turns, (row.time - start) / MICROSECONDS, row.scenario, block_size=block_size if row.ids else 0
     )
@@ -112,7 +123,7 @@ def conversations(
 
 
 def _turn_after(before: Row, row: Row) -> Turn:
-    turn = Turn(row.input_tokens, row.output_tokens, pause=row.delay)
+    turn = Turn(row.input_tokens, row.output_tokens, pause=row.delay, model=row.model)
     turn.kept_blocks, turn.new_blocks = blocks.difference(before.ids, row.ids)
     if row.is_timed:
         turn.pause, turn.pause_from_start = (row.time - before.time) / MICROSECONDS, True

@@ -53,6 +53,16 @@ class Times:
             )
         return round(number * self._scale)
 
+    def unix(self, value: Any) -> int:
+        """Counted from 1970, so that the times of several files can be compared. No zone means UTC."""
+        time = self.read(value)
+        if not self._are_dates:
+            return time
+        first_day, *others = set(self._first_days.values())
+        if others:
+            raise Ambiguous(f"{self._name} is {shown(value)}, whose day could be its month; {_ISO_FIX}")
+        return time + (first_day - date(1970, 1, 1)) // timedelta(microseconds=1)
+
     def _choose_scale(self, first: float) -> float:
         for scale in UNITS.values():
             if _UNIX_SECONDS[0] < first * scale / MICROSECONDS < _UNIX_SECONDS[1]:

@@ -30,7 +30,14 @@ from llm_users.workload.files.data_file import (
     untaken,
 )
 from llm_users.workload.files.numbers import Numbers
-from llm_users.workload.files.sessions import LOOK_AHEAD, Row, conversations, hold_additions, job_of
+from llm_users.workload.files.sessions import (
+    LOOK_AHEAD,
+    Row,
+    conversations,
+    hold_additions,
+    job_of,
+    without_template,
+)
 from llm_users.workload.files.tables import Table, open_records, skip_totals
 from llm_users.workload.files.times import MICROSECONDS, Times
 from llm_users.workload.files.trace_formats import (
@@ -72,7 +79,8 @@ class TraceFile(DataFile):
         rows, self._begun = self._begun or self._from_window_start(), None
         start = self._time_at(self._window.start)
         end = self._time_at(self._window.end) if self._window.end else math.inf
-        rows, size = takewhile(lambda row: row.time < end, rows), self._block_size or 0
+        rows, size = takewhile(lambda row: row.time < end, rows), self._block_size or 1
+        rows = (without_template(row, self.template_tokens, size) for row in rows)
         if self.has_pauses:
             yield from conversations(rows, start, size, self._additions, self._skip_too_long)
         else:
@@ -117,6 +125,7 @@ class TraceFile(DataFile):
     def _learn(self, sample: list[Row]) -> None:
         self.has_times = any(row.is_timed for row in sample)
         self.has_pauses = any(row.key is not None for row in sample)
+        self.has_models = any(row.model for row in sample)
         if not self._block_size:
             with_ids = [(row.input_tokens, blocks.count(row.ids)) for row in sample if row.ids]
             self._block_size = _infer_block_size(with_ids, self._format.block_size)
@@ -211,10 +220,16 @@ class TraceFile(DataFile):
         if not all(lengths):
             raise Unusable("with no tokens in or out, as a failed request has")
         ids = _hash_ids(take(fields, "hashids") or [])
+        model, includes_template = None, False
+        if "totalinputlength" in self._written:  # A published trace's models are not the target's.
+            model = one_line(str(take(fields, "model") or "")) or None
+            includes_template = str(take(fields, "includestemplate")).lower() == "true"
         if self._format is not OWN:
             self._note_unused(untaken(record, fields))
         name = one_line(str(scenario or "")) or DEFAULT_SCENARIO
-        return Row(time, entry[0], entry[1], *lengths, ids, name, is_timed, delay, key, follows)
+        return Row(
+            time, *entry[:2], *lengths, ids, name, is_timed, delay, key, follows, model, includes_template
+        )
 
     def _links(self, fields: Fields) -> tuple[str | None, str | None, float]:
         """A row's key, the key of the row that it follows, and its pause in seconds."""

@@ -232,3 +232,9 @@ def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="save it to a file"):
         read_trace(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize(("length", "model"), [("total_input_length", "a"), ("input_length", None)])
+def test_only_a_trace_with_our_own_column_names_its_models(save, length, model):
+    (job,) = read_trace(save(f"timestamp,{length},output_length,model\n0,5,5,a\n"))
+    assert job.turns[0].model == model
