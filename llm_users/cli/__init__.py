@@ -13,6 +13,7 @@ from llm_users.text.safe import printable
 COMMANDS = {
     "demo": "a short run against the simulator, with a report; needs no network",
     "init": "write a commented config and a locustfile",
+    "import": "turn production's logs, spans or metrics into a config and a trace",
     "run": "run a load test",
     "worker": "send load for a master; needs no files",
     "search": "find the highest load that a server holds, and plan replicas",

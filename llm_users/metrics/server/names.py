@@ -164,6 +164,14 @@ TRITON_SCHEDULER = (
 )
 """Of no use for a model that streams: its backend takes every request at once, and queues it itself."""
 
+LENGTHS = (
+    ("vllm_request_prompt_tokens", "vllm_request_generation_tokens"),
+    ("sglang_prompt_tokens_histogram", "sglang_generation_tokens_histogram"),
+    ("tgi_request_input_length", "tgi_request_generated_tokens"),
+    ("dynamo_frontend_input_sequence_tokens", "dynamo_frontend_output_sequence_tokens"),
+)
+"""The histograms of the prompts' and the replies' lengths."""
+
 ENERGY = {
     "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": 1e-3,
     "gpu_energy_consumed": 1e-6,

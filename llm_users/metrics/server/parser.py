@@ -11,9 +11,9 @@ from llm_users.metrics.server.names import COUNTERS, SERVERS, TRITON_SCHEDULER
 from llm_users.metrics.server.page import Line, pattern_of, read_lines
 from llm_users.metrics.server.samples import ServerSample
 
-_STARTED = "process_start_time_seconds"
+STARTED = "process_start_time_seconds"
 _WANTED = pattern_of(
-    {_STARTED}
+    {STARTED}
     | {
         prefix + name
         for prefix, names in (*SERVERS, TRITON_SCHEDULER)
@@ -22,14 +22,15 @@ _WANTED = pattern_of(
 )
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 """The ranks of one scheduler share its requests, and each repeats its metrics."""
-_KINDS = ("request_type", "kv_cache_block_type", "stage", "method")
+_KINDS = ("request_type", "kv_cache_block_type", "stage", "method", "le")
+_COUNTED = ("_total", "_sum", "_count", "_bucket")
 _AVERAGED = ("cache", "recent_tokens_per_step", "recent_acceptance")
 _UNITS = {"_us": 1e-6, "_ms_sum": 1e-3}
 
 _Series = Mapping[str, list[float]]
 
 
-def _series(lines: Iterable[Line]) -> _Series:
+def series_of(lines: Iterable[Line]) -> _Series:
     """The values of each name and of each `name/label`, with none that repeats another."""
     found = defaultdict[str, dict[frozenset[tuple[str, str]], float]](dict)
     for name, labels, value in lines:
@@ -39,7 +40,7 @@ def _series(lines: Iterable[Line]) -> _Series:
         key = frozenset(label for label in labels.items() if label[0] not in _RANKS)
         for each, number in values.items():
             # SGLang gives a gauge's total with `priority=""`, beside its part for each priority.
-            is_total = labels.get("priority") == "" and not name.endswith(("_total", "_sum", "_count"))
+            is_total = labels.get("priority") == "" and not name.endswith(_COUNTED)
             own = found[f"{each} total" if is_total else each]
             own[key] = max(number, own.get(key, number))
     series = {name: list(each.values()) for name, each in found.items()}
@@ -80,14 +81,14 @@ class MetricsParser:
 
     def read(self, body: bytes, time: float, url: str) -> ServerSample:
         lines = list(read_lines(body, _WANTED))
-        series = ours = _series(lines)
+        series = ours = series_of(lines)
         if self._models & (named := set(map(_model, lines))) and named - self._models - {""}:
-            ours = _series(line for line in lines if _model(line) in {"", *self._models})
+            ours = series_of(line for line in lines if _model(line) in {"", *self._models})
         page, _ = self._values(series)
         own, cached = self._values(ours)
         counters = {name: round(own[name], 6) for name in COUNTERS if name in own}
         before, self._before = self._before, page | {"output_tokens": own.get("output_tokens", 0)}
-        started, self._started = self._started, series.get(_STARTED)
+        started, self._started = self._started, series.get(STARTED)
         self._resets += went_back(self._counters, counters) or started not in (None, self._started)
         self._counters = counters
         queue, batch, cache = page.get("queue"), page.get("batch"), page.get("cache")
