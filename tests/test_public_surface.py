@@ -34,6 +34,7 @@ RECORD_FIELDS = """status error message start elapsed send_lag_ms connect_ms ttf
 FLAGS = {
     "demo": "--out",
     "init": "--url --api --set",
+    "import": "--out",
     "run": "--out --url --api --set --processes --web --repeat --label --junit --allow-untrusted",
     "worker": "--master-host --master-port --processes",
     "search": "--out --url --api --set --processes --label --allow-untrusted",

@@ -127,13 +127,13 @@ def ollama_agent(folder):
 
 
 @contextlib.contextmanager
-def litellm(folder, backend):
+def litellm(folder, backend, *callbacks):
     """In front of the Server `backend`. Gives its own Server, and its key."""
     (port,) = free_ports(1)
     model = {"model": f"hosted_vllm/{backend.model}", "api_base": f"{backend.url}/v1", "api_key": "none"}
     config = {
         "model_list": [{"model_name": backend.model, "litellm_params": model}],
-        "litellm_settings": {"callbacks": ["prometheus"]},
+        "litellm_settings": {"callbacks": ["prometheus", *callbacks]},
     }
     (folder / "litellm.yaml").write_text(json.dumps(config))
     key = f"sk-{secrets.token_hex(32)}"
