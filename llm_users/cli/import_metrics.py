@@ -104,7 +104,7 @@ def _read(source: str) -> _Page:
         saved = Path(source).stat().st_mtime
     if (lengths := read_lengths(body)) is None:
         raise InputError(
-            f"{name} has no histograms of input and output tokens; give the /metrics page of vLLM, "
+            f"{name} has no intact histograms of input and output tokens; give the /metrics page of vLLM, "
             "SGLang, TGI or Dynamo after some traffic, or import a log."
         )
     return _Page(lengths, saved)

@@ -415,7 +415,12 @@ GOOD = lines([payload(Call(0))])
         ([gzip.compress(GOOD.encode())[:-9]], "damaged gzip file"),
         ([Path("no-such-log")], "does not exist"),
         ([GOOD, page(1)], "cannot be joined with logs"),
-        ([page(1, name="other")], "has no histograms of input and output tokens"),
+        ([page(1, name="other")], "has no intact histograms of input and output tokens"),
+        ([page(1).replace("} 15", "} 99")], "has no intact histograms"),
+        (
+            [[payload(Call(0)), payload(Call(1), endTime=1e25)]],
+            "line 2: endTime is `1e+25`, which is no Unix",
+        ),
         ([page(1), page(1)], "counted no request"),
         ([page(1), page(2, started=2e9)], "it restarted between them"),
         ([page(1)] * 3, "two copies"),

@@ -15,7 +15,7 @@ from llm_users.workload.lengths import average
 from llm_users.workload.words import common_words
 from tests.real.servers import install, openai_like
 from tests.real.servers.counters import counted, read
-from tests.support.logs import MARKER
+from tests.support.logs import MARKER, Call, lines, payload
 from tests.support.needs import need
 from tests.support.runs import wait_for
 
@@ -131,3 +131,10 @@ def test_the_replay_is_the_same_work_for_the_server(runs, servers, redacted, evi
     )
     means = [counts[name] / counts["requests_total"] for name in totals]
     assert [average(workload.input_tokens), average(workload.output_tokens)] == pytest.approx(means, abs=1)
+
+
+def test_a_model_that_is_found_from_the_server_does_not_replace_those_of_the_rows(runs, simulator):
+    calls = [Call(place / 10, 50, 5, model=model) for place, model in enumerate("aab")]
+    runs.cli("import", runs.write("log", lines(map(payload, calls))), "--out", "imported").wait(0)
+    run = runs.run("imported/config.yaml", "--url", simulator().url, "--api", "openai-chat").wait(0)
+    assert run.summary["models"] == {"a": 2, "b": 1}

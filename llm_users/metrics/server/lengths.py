@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from typing import NamedTuple
 
+from llm_users.limits import PROMPT_TOKENS
 from llm_users.metrics.server.names import LENGTHS
 from llm_users.metrics.server.page import pattern_of, read_lines
 from llm_users.metrics.server.parser import STARTED, series_of
@@ -38,8 +39,8 @@ class Histogram(NamedTuple):
                 left = self.tokens - sum((first + last) / 2 * weight for first, last, weight in bars)
                 bound = 2 * left / (count - below) - low
             if count > below:
-                bars.append((low, max(int(bound), low), round(count - below)))
-            low, below = int(max(min(bound, 1e18), 0)) + 1, count
+                bars.append((low, int(min(max(bound, low), PROMPT_TOKENS)), round(count - below)))
+            low, below = int(min(bound + 1, PROMPT_TOKENS)), count
         widths = sum((last - first) * weight for first, last, weight in bars)
         place = (self.tokens - sum(first * weight for first, _, weight in bars)) / (widths or 1)
         ends = [min(max(end, 0), 1) for end in (2 * place - 1, 2 * place)]
@@ -60,13 +61,15 @@ class PageLengths(NamedTuple):
 
 
 def read_lengths(body: bytes) -> PageLengths | None:
-    """None if the page has no such histograms."""
+    """None if the page has no such histograms, or only damaged ones."""
     lines = list(read_lines(body, _WANTED))
     series = {name: sum(values) for name, values in series_of(lines).items()}
 
     def histogram(name: str) -> Histogram:
         bounds = {float(key.partition("/")[2]): key for key in series if key.startswith(f"{name}_bucket/")}
         buckets = {bound: series[bounds[bound]] for bound in sorted({*bounds, math.inf})}
+        if not all(bound >= 0 for bound in buckets) or [*buckets.values()] != sorted(buckets.values()):
+            raise ValueError("not a cumulative histogram")
         return Histogram(buckets, series[f"{name}_sum"])
 
     models = {labels.get("model_name") or labels.get("model", "") for _, labels, _ in lines} - {""}

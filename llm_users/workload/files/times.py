@@ -57,6 +57,8 @@ class Times:
         """Counted from 1970, so that the times of several files can be compared. No zone means UTC."""
         time = self.read(value)
         if not self._are_dates:
+            if abs(time) > _UNIX_SECONDS[1] * MICROSECONDS:
+                raise BadRecord(f"{self._name} is {shown(value)}, which is no Unix time; {_ISO_FIX}")
             return time
         first_day, *others = set(self._first_days.values())
         if others:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from llm_users.limits import TURNS
 from llm_users.workload.logs.call import Call
 
-_MOST_KEYS = 50_000
+_MOST_HELD = 50_000
 _MOST_SIDE_BY_SIDE = 100
 _LATE_END = 0.1
 """A gateway may log a call's end after the client has sent the next, by this share of its duration."""
@@ -34,6 +34,7 @@ class Conversations:
     def __init__(self) -> None:
         self.count = self.most_turns = 0
         self._open: OrderedDict[Hashable, list[LastTurn]] = OrderedDict()
+        self._held = 0
 
     def previous(self, call: Call) -> LastTurn | None:
         """The turn whose whole prompt this call repeats before a reply, or the last to end in its session."""
@@ -58,10 +59,13 @@ class Conversations:
         )
         self.most_turns = max(self.most_turns, number)
         for key in filter(None, (_session_key(call), _text_key(call, None))):
-            others = [each for each in self._open.pop(key, []) if not each.is_continued]
-            self._open[key] = [*others[-_MOST_SIDE_BY_SIDE:], turn]
-            if len(self._open) > _MOST_KEYS:
-                self._open.popitem(last=False)
+            before = self._open.pop(key, [])
+            self._open[key] = [each for each in before[-_MOST_SIDE_BY_SIDE:] if not each.is_continued] + [
+                turn
+            ]
+            self._held += len(self._open[key]) - len(before)
+        while self._held > _MOST_HELD:
+            self._held -= len(self._open.popitem(last=False)[1])
         return turn
 
 
