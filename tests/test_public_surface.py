@@ -30,7 +30,8 @@ RECORD_FIELDS = """status error message start elapsed send_lag_ms connect_ms ttf
     input_tokens prompt_tokens output_tokens requested_tokens cached_tokens measured_tokens counted_by
     finish_reason gaps worker scenario stage turn warmup touched late_ms idle_ms buffered retried probe
     text gaps_ms ms_per_output_token id server_id conversation url first_answer_ms reasoning_tokens
-    ideal_cached_tokens hung reasoning tool_calls as_message vectors scores fresher_prefixes"""
+    ideal_cached_tokens hung reasoning tool_calls as_message vectors scores fresher_prefixes
+    attempt first_id retry_wait_ms superseded"""
 FLAGS = {
     "demo": "--out",
     "init": "--url --api --set",
@@ -67,7 +68,8 @@ KEYS = {
     "target.client": "fast stock",
     "workload": """input_tokens output_tokens prefix system turns think_time file trace speed window abandon
         chat_template over_limit salt scenarios system_tokens tools images audio batch block_size max_pause
-        checks corpus""",
+        checks corpus retries""",
+    "workload.retries": "attempts backoff",
     "workload.images": "count width height",
     "workload.audio": "seconds",
     "workload.checks": "json_schema regex canary",
@@ -82,12 +84,14 @@ KEYS = {
     "workload.abandon": "share after",
     "workload.over_limit": "refuse clip",
     "workload.scenarios": """name weight input_tokens output_tokens prefix system turns think_time file
-        model params slo target system_tokens tools images audio batch checks corpus""",
+        model params slo target system_tokens tools images audio batch checks corpus rate users headers
+        api_key_env""",
+    "workload.scenarios.model": "values zipf",
     "workload.scenarios.slo": SLO,
     "load": "users rate arrivals burstiness duration requests ramp warmup drain max_in_flight stages",
     "load.arrivals": "poisson constant gamma",
-    "load.stages": "users rate to duration",
-    "slo": SLO,
+    "load.stages": "users rate to duration judge",
+    "slo": f"{SLO} recovery",
     "search": "over min max step_duration peak",
     "search.over": "rate users",
 }

@@ -6,7 +6,7 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from llm_users.cli import command_parser
@@ -107,7 +107,8 @@ def _requests(config: Config, tokenizer: Tokenizer, source: Source) -> Iterator[
                     yield _row(job, step, agent, pause, params.get(job.scenario))
                     record, pause = _stand_in(step, words, job.index), 0.0
 
-    for job in source:
+    loads = [*[source] * (not config.has_only_tenants), *source.tenants.values()]
+    for job in chain.from_iterable(zip(*loads, strict=False)):
         yield from play(writer.conversation(job), job, None)
 
 

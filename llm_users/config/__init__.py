@@ -8,10 +8,10 @@ from llm_users.config.schema import Config
 from llm_users.config.slo import SLO
 from llm_users.config.target import Target
 from llm_users.config.usable import can_use
-from llm_users.config.workload import Pause, Scenario, TraceWindow, Workload
+from llm_users.config.workload import Models, Pause, Retries, Scenario, TraceWindow, Workload
 
 __all__ = [
-    "SLO", "Audio", "Bin", "Checks", "Choice", "Config", "Empirical", "Length", "Load", "Lognormal", "Normal",
-    "Pause", "Scenario", "Stage", "Target", "TraceWindow", "Uniform", "Workload", "can_use", "dump_config",
-    "load_config", "parse_setting",
+    "SLO", "Audio", "Bin", "Checks", "Choice", "Config", "Empirical", "Length", "Load", "Lognormal", "Models",
+    "Normal", "Pause", "Retries", "Scenario", "Stage", "Target", "TraceWindow", "Uniform", "Workload",
+    "can_use", "dump_config", "load_config", "parse_setting",
 ]  # fmt: skip

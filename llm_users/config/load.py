@@ -22,6 +22,7 @@ from llm_users.config.values import (
     Problem,
     Seconds,
     Section,
+    Switch,
     to_number,
     to_whole,
 )
@@ -39,6 +40,9 @@ class Stage(Section):
     rate: NonNegative | None = Field(default=None, description="Requests a second, in an open loop.")
     to: NonNegative | None = Field(default=None, description="The users or the rate at the stage's end.")
     duration: Period = Field(description="The stage's length.")
+    judge: Switch = Field(
+        default=True, description="`false` gives it figures and no checks, as [a spike](production.md) needs."
+    )
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

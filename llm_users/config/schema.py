@@ -1,6 +1,8 @@
 """The whole config, and the checks that span its sections."""
 
+from collections.abc import Iterator
 from typing import Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
@@ -13,6 +15,7 @@ from llm_users.config.usable import API_KEYS, ESSENTIAL_KEYS, can_use, why_unmea
 from llm_users.config.values import Conflict, Name, NonNegative, Problem, Section, Switch, Whole
 from llm_users.config.workload import Scenario, Workload
 from llm_users.datatypes.figures import BOUNDED
+from llm_users.datatypes.request import DEFAULT_SCENARIO
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Fix
 from llm_users.limits import TARGETS
@@ -59,6 +62,24 @@ class Config(Section):
         return bool(self.workload.trace) and not (self.load.users or self.load.rate or self.load.stages)
 
     @property
+    def has_only_tenants(self) -> bool:
+        """Every scenario has a load of its own, and `load` names none, so there is no main load."""
+        load, workload = self.load, self.workload
+        paced = load.users or load.rate or load.stages or workload.trace
+        return not paced and 0 < len(workload.tenants) == len(workload.scenarios)
+
+    @property
+    def main_scenarios(self) -> list[Scenario]:
+        """What the main load is drawn from. Where no scenario is left for that, it is the workload itself."""
+        mix = [each for each in self.workload.scenarios if not (each.is_tenant or self.workload.trace)]
+        return [] if self.has_only_tenants else mix or [Scenario.model_validate({"name": DEFAULT_SCENARIO})]
+
+    @property
+    def sent_scenarios(self) -> list[Scenario]:
+        """Those that requests are drawn from."""
+        return [*self.main_scenarios, *self.workload.tenants]
+
+    @property
     def warnings(self) -> list[str]:
         """Settings that are allowed, but do not do here what their author may hope."""
         found = []
@@ -78,14 +99,16 @@ class Config(Section):
             )
         if self.load.users and self.load.max_in_flight != Load().max_in_flight and not self.search:
             found.append("load.max_in_flight is for a rate or a trace; each user has one request open.")
+        if self.slo.recovery is not None and all(stage.judge for stage in self.load.stages):
+            found.append("slo.recovery is not used, as no stage has `judge: false`.")
         return found
 
     @property
     def _first_api(self) -> str:
-        return self.target_of(next(iter(self.workload.scenarios), None)).api
+        return self.target_of(self.sent_scenarios[0]).api
 
     def _unused_keys(self) -> list[str]:
-        targets = [self.target_of(each) for each in self.workload.scenarios] or [self.target]
+        targets = [self.target_of(each) for each in self.sent_scenarios]
         return [
             key
             for key in API_KEYS
@@ -131,6 +154,13 @@ class Config(Section):
             raise Problem(
                 "bounds flows, not a scenario's requests; move it to `slo`", *here, "slo", "flow_ms"
             )
+        if scenario.slo and scenario.slo.recovery not in (None, self.slo.recovery):
+            raise Problem("holds for the whole run; move it to `slo`", *here, "slo", "recovery")
+        has_key = scenario.api_key_env or "authorization" in map(str.lower, scenario.headers)
+        if has_key and "@" in urlsplit(target.url).netloc:
+            raise Problem("has a key, and its target's URL has a password; keep one", *here)
+        if scenario.is_tenant and scenario.name == DEFAULT_SCENARIO:
+            raise Problem("is the name of the main load's requests; give a tenant another", *here, "name")
 
     @model_validator(mode="after")
     def _complete_scenario_slos(self) -> Self:
@@ -162,6 +192,7 @@ class Config(Section):
         ]
 
         def hidden(target: Target, name: str | None) -> Target:
+            target = _with_a_key(target, [each for each in self.sent_scenarios if each.target == name])
             url, *more = map(literals.hide_query, target.urls)
             metrics_url = target.metrics_url and literals.hide_query(target.metrics_url)
             fields = {key: literals.hide("", getattr(target, key)) for key in ("headers", "params")}
@@ -171,6 +202,7 @@ class Config(Section):
             target = target.model_copy(update={"url": url, "metrics_url": metrics_url, **fields})
             target._more_urls, target._literals = tuple(more), literals.values
             target._scenario_params = tuple(each.params for each in scenarios if each.target == name)
+            target._scenario_secrets = tuple(_secrets_of(scenarios, name))
             return target
 
         self._set_scenarios(scenarios)
@@ -182,6 +214,7 @@ class Config(Section):
     def _check_pacing(self) -> Self:
         load, workload = self.load, self.workload
         has_rate = load.rate or any(stage.rate is not None for stage in load.stages)
+        has_rate = has_rate or any(tenant.rate for tenant in workload.tenants)
         if load.arrivals != "poisson" and not (has_rate or (self.search and self.search.over == "rate")):
             raise Problem(
                 "applies to a rate; add load.rate, or remove it", "load", "arrivals", blames="load.rate"
@@ -195,6 +228,23 @@ class Config(Section):
                 fix=(Fix.REMOVE_OR, "use load.users or workload.turns"),
             )
         return self
+
+
+def _with_a_key(target: Target, scenarios: list[Scenario]) -> Target:
+    """Where only its scenarios have keys, a target borrows the first, to ask for the model and the limits."""
+    has_key = target.api_key_env or "authorization" in map(str.lower, target.headers)
+    if has_key or not scenarios or not all(each.api_key_env for each in scenarios):
+        return target
+    return target.model_copy(update={"api_key_env": scenarios[0].api_key_env})
+
+
+def _secrets_of(scenarios: list[Scenario], target: str | None) -> Iterator[tuple[str, str]]:
+    for index, scenario in enumerate(scenarios):
+        if scenario.target == target:
+            here = f"workload.scenarios[{index}]"
+            yield from ((f"{here}.headers.{name}", value) for name, value in scenario.headers.items())
+            if scenario.api_key_env:
+                yield f"{here}.api_key_env", f"${{{scenario.api_key_env}}}"
 
 
 def _not_taken(api: str, *key: str | int) -> Problem:

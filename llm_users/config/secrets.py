@@ -13,6 +13,7 @@ from llm_users.config.literals import STAND_IN, map_texts
 from llm_users.config.scrub import Scrubber
 from llm_users.config.secret_names import is_secret_name
 from llm_users.config.target import Target
+from llm_users.config.workload import Scenario
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import InputError
 
@@ -93,6 +94,15 @@ def filled_params(target: Target, params: UserData) -> UserData:
     return filled
 
 
+def as_scenario(target: Target, scenario: Scenario) -> Target:
+    """The target with a scenario's own headers and key in place of its own."""
+    replaced = {name.lower() for name in scenario.headers}
+    replaced |= {"authorization", "x-api-key"} if scenario.api_key_env else set()
+    kept = {name: value for name, value in target.headers.items() if name.lower() not in replaced}
+    key = scenario.api_key_env or target.api_key_env
+    return target.model_copy(update={"headers": kept | scenario.headers, "api_key_env": key})
+
+
 def filled_url(target: Target, url: str) -> str:
     """A metrics page's URL, with each ${NAME} in its query filled in."""
     return _Filler(target).text(url, "target.metrics_url", escape=True)
@@ -104,6 +114,8 @@ def credentials(target: Target) -> Credentials:
     query = fill.text(url.query, "target.url", escape=True)
     params = fill.params(target.params, "target.params")
     fill.params(list(target._scenario_params), "params")
+    for name, text in target._scenario_secrets:
+        fill.text(text, name)
     fill.text(target.metrics_url or "", "target.metrics_url")
     fill.text(" ".join(target.gpu_metrics_urls), "target.gpu_metrics_url")
     notes: list[str] = []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, create_model, model_validator
 
 from llm_users.config.lengths import check_order
-from llm_users.config.values import WORD, Milliseconds, Period, Positive, Problem, Section, Share
+from llm_users.config.values import WORD, Milliseconds, Period, Positive, Problem, Seconds, Section, Share
 from llm_users.datatypes.figures import BOUNDED, FIGURES
 
 
@@ -46,6 +46,11 @@ class PercentileBound(NamedTuple):
     percent: float
     limit: float
 
+    @property
+    def too_slow(self) -> float:
+        """From when a single request misses it. Under a low percentile, many lie over the limit by design."""
+        return self.limit if self.percent >= 90 else 2 * self.limit
+
 
 class SLO(_Bounds):
     """A miss gives exit status 1. A bound is one time for each request, or times by percentile."""
@@ -54,6 +59,9 @@ class SLO(_Bounds):
         default=0.99, description="The share of requests that must be within every bound."
     )
     max_error_rate: Share = Field(default=0.0, description="The share of requests that may fail.")
+    recovery: Seconds | None = Field(
+        default=None, description="After a stage with `judge: false`, the SLO must hold again within this."
+    )
 
     def bound(self, figure: str) -> float | dict[str, float] | None:
         bound: float | dict[str, float] | None = getattr(self, figure)

@@ -135,6 +135,8 @@ class Target(Section):
     """Secrets that were written in the config, by the ${NAME} that stands in their place."""
     _scenario_params: tuple[dict[str, Any], ...] = PrivateAttr(())
     """The params of the scenarios that use this target, whose secrets its errors may repeat."""
+    _scenario_secrets: tuple[tuple[str, str], ...] = PrivateAttr(())
+    """The same for their headers and keys: each key of the config, and a text with ${NAME} in it."""
 
     @property
     def description(self) -> Api:

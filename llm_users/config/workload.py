@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     SerializerFunctionWrapHandler,
@@ -12,6 +13,7 @@ from pydantic import (
 )
 
 from llm_users.config.content import Audio, Batch, Checks, Images, Tools
+from llm_users.config.http_values import to_headers, to_variable
 from llm_users.config.lengths import Length, Tokens, check_order, longest
 from llm_users.config.slo import SLO
 from llm_users.config.values import (
@@ -19,6 +21,7 @@ from llm_users.config.values import (
     Conflict,
     Count,
     Name,
+    NonNegative,
     Params,
     Period,
     Positive,
@@ -30,6 +33,7 @@ from llm_users.config.values import (
     Text,
     Whole,
 )
+from llm_users.limits import ATTEMPTS, MODELS, TENANTS
 
 
 class Prefix(Section):
@@ -77,8 +81,34 @@ class Abandon(Section):
     after: Period = Field(description="The time from a request's start to the hang-up.")
 
 
+class Retries(Section):
+    """[Retries as SDKs make them](production.md#retries). There are none where this is left out."""
+
+    attempts: Annotated[Count, Field(le=ATTEMPTS)] = Field(
+        default=3, description="The most for a request, the first one included."
+    )
+    backoff: Seconds = Field(default=0.5, description="The pause before the first retry. It then doubles.")
+
+
+class Models(Section):
+    """Models or LoRA adapters, of which each conversation draws one."""
+
+    values: list[Name] = Field(min_length=1, max_length=MODELS, description="The most popular comes first.")
+    zipf: Annotated[NonNegative, Field(le=10)] = Field(
+        default=1.0, description="The one at place n has the weight 1 / n^zipf."
+    )
+
+
+Model = Annotated[
+    Annotated[Name, Tag("<one>")] | Annotated[Models, Tag("<several>")],
+    Discriminator(lambda value: "<several>" if isinstance(value, dict | list | Models) else "<one>"),
+]
+
 IN_PLACE = "In place of the workload's."
 _FILE = "`file`, whose prompts are sent as they are"
+
+_FOR_ROWS = ("name", "params", "headers", "api_key_env", "slo")
+"""The keys of a scenario that can apply to the rows of a trace."""
 
 
 def _in_place() -> Any:
@@ -90,6 +120,12 @@ class Scenario(Section):
 
     name: Name = Field(description="Names its rows in Locust's stats, and its figures.")
     weight: Positive = Field(default=1.0, description="How often it is drawn, on any scale.")
+    rate: Positive | None = Field(
+        default=None, description="Makes it [a tenant](production.md#tenants), with this rate beside `load`."
+    )
+    users: Count | None = Field(
+        default=None, description="Makes it a tenant, with these users beside `load`."
+    )
     target: Name | None = Field(default=None, description="A name from `targets`.")
     input_tokens: Length | None = _in_place()
     output_tokens: Length | None = _in_place()
@@ -105,11 +141,38 @@ class Scenario(Section):
     audio: Audio | None = _in_place()
     batch: Batch | None = _in_place()
     checks: Checks | None = _in_place()
-    model: Name | None = Field(
-        default=None, description="A model or LoRA adapter in place of `target.model`."
+    model: Model | None = Field(
+        default=None,
+        description="A model or LoRA adapter in place of `target.model`; or several, by falling popularity, "
+        "as `{values: [a, b, c], zipf: 1.1}`.",
+    )
+    headers: Annotated[dict[str, str], BeforeValidator(to_headers)] = Field(
+        default={}, description="Laid over `target.headers`."
+    )
+    api_key_env: Annotated[str, BeforeValidator(to_variable)] | None = Field(
+        default=None, description="The environment variable that holds its own key."
     )
     params: Params = Field(default={}, description="Laid over `target.params`.")
     slo: SLO | None = Field(default=None, description="Laid over `slo`.")
+
+    @property
+    def is_tenant(self) -> bool:
+        """Whether it has a load of its own, and so is no part of the mix."""
+        return bool(self.rate or self.users)
+
+    @property
+    def models(self) -> list[str]:
+        return self.model.values if isinstance(self.model, Models) else [self.model] if self.model else []
+
+    @model_validator(mode="after")
+    def _check_load_and_key(self) -> Self:
+        if self.rate and self.users:
+            raise Conflict("`users`; remove one of them", "rate")
+        if self.is_tenant and self.weight != 1:
+            raise Conflict("a load of its own, which is not drawn from the mix; remove it", "weight")
+        if self.api_key_env and "authorization" in map(str.lower, self.headers):
+            raise Problem("sets the Authorization header, and so does `headers`; keep one", "api_key_env")
+        return self
 
 
 class Workload(Section):
@@ -153,6 +216,7 @@ class Workload(Section):
     max_pause: Seconds | None = Field(default=None, description="Caps recorded pauses, after `speed`.")
     window: TraceWindow | None = Field(default=None, description="The part of the trace to play.")
     abandon: Abandon | None = Field(default=None, description="Hang up on some requests.")
+    retries: Retries | None = Field(default=None, description="Send a request again after some failures.")
     chat_template: Switch = Field(
         default=False, description="Apply the tokenizer's chat template before sending to a raw-prompt API."
     )
@@ -164,6 +228,10 @@ class Workload(Section):
         description="Repeats the prompt text of the run whose summary gives it. New where left out.",
     )
     scenarios: list[Scenario] = Field(default=[], description="A weighted mix of kinds of request.")
+
+    @property
+    def tenants(self) -> list[Scenario]:
+        return [scenario for scenario in self.scenarios if scenario.is_tenant]
 
     @property
     def reads_files(self) -> bool:
@@ -185,7 +253,6 @@ class Workload(Section):
                 "output_tokens": "output_tokens" in written,
                 "file": self.file,
                 "turns": self.turns != 1,
-                "scenarios": self.scenarios,
             }
             for key, given in clashes.items():
                 if given:
@@ -204,6 +271,8 @@ class Workload(Section):
 
     @model_validator(mode="after")
     def _check_scenarios(self) -> Self:
+        if len(self.tenants) > TENANTS:
+            raise Problem(f"may have at most {TENANTS} with a rate or users of their own", "scenarios")
         names = set()
         for index, scenario in enumerate(self.scenarios):
             here = ("scenarios", index)
@@ -211,6 +280,8 @@ class Workload(Section):
                 raise Problem("is the name of an earlier scenario; give each its own", *here, "name")
             names.add(scenario.name)
             _check_system(scenario, *here)
+            if self.trace and not scenario.is_tenant:
+                _check_for_rows(scenario, *here)
             if not (scenario.file or self.file):
                 _check_prefix(
                     scenario.prefix or self.prefix, scenario.input_tokens or self.input_tokens, *here
@@ -219,6 +290,16 @@ class Workload(Section):
                 key = "input_tokens" if scenario.input_tokens else "corpus"
                 raise Conflict(f"{_FILE}; give `file` only to the scenarios that use it", *here, key)
         return self
+
+
+def _check_for_rows(scenario: Scenario, *here: str | int) -> None:
+    for key, field in Scenario.model_fields.items():
+        if key not in _FOR_ROWS and getattr(scenario, key) != field.default:
+            raise Conflict(
+                "a trace, whose rows are the requests; remove it, or give the scenario a `rate` or `users`",
+                *here,
+                key,
+            )
 
 
 def _check_system(section: Workload | Scenario, *key: str | int) -> None:

@@ -152,6 +152,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """The input that repeats the start of an earlier prompt, or of its prompt and reply."""
     prefix_age_s: float | None = None
     """The time since all of that start was last used."""
+    attempt: int = 1
+    first_id: str | None = None
+    """Under `workload.retries`, the `id` of the request's first attempt."""
     hung: bool = False
     silent_ms: float | None = None
     """For a request that was cut off, how long the server had then sent nothing for it."""
@@ -186,6 +189,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """What is odd about a success, as short, stable names."""
     fresher_prefixes: tuple[tuple[int, float], ...] = ()
     """The tokens and the age of each shorter start that was used since, such as a shared system prompt."""
+    retry_wait_ms: float = 0.0
+    """From the first attempt until this one was due. `start` is the first's, so the latencies include it."""
+    superseded: bool = False
+    """It failed and another attempt followed, so it is not judged."""
     text: str = ""
     """The reply, without reasoning. Like the fields after it, it is not stored."""
     reasoning: str = ""
@@ -202,6 +209,19 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
         """A copy to send or store."""
         return msgspec.structs.replace(
             self, text="", reasoning="", tool_calls=[], sent_back={}, watch_ms=0.0, body=b""
+        )
+
+    def timed_from(self, wait_ms: float) -> "Record":
+        """A copy whose `start` is `wait_ms` before this attempt was due, with latencies to match."""
+        shift = wait_ms - self.retry_wait_ms
+        latencies = {
+            name: round(ms + shift, 3)
+            for name in ("ttft_ms", "first_answer_ms", "e2e_ms")
+            if (ms := getattr(self, name)) is not None
+        }
+        start, elapsed = (round(time - shift / 1000, 6) for time in (self.start, self.elapsed))
+        return msgspec.structs.replace(
+            self, start=start, elapsed=elapsed, retry_wait_ms=round(wait_ms, 3), **latencies
         )
 
     def as_message(self) -> Message:

@@ -19,6 +19,7 @@ class Phase(msgspec.Struct, kw_only=True):
     """Where a linear ramp of users or rate ends."""
     stage: int | None = None
     """Its place in `RunInfo.stages`, if it gets figures of its own."""
+    judge: bool = True
 
     @property
     def closed_loop(self) -> bool:
@@ -104,3 +105,13 @@ class RunInfo(msgspec.Struct, kw_only=True):
     """False where it was known that target.ignore_eos has no effect there."""
     server_cached_share: float | None = None
     """The prefix cache's hit rate over the run, from the server's metrics."""
+
+    def unjudged_spans(self, recovery: float | None) -> list[tuple[float, float]]:
+        """Each unjudged stage with the `recovery` after it, in seconds since the load began. None overlap."""
+        spans: list[tuple[float, float]] = []
+        for stage in self.stages:
+            if not stage.judge:
+                begin = stage.start - self.start
+                begin = spans.pop()[0] if spans and begin <= spans[-1][1] + 1e-5 else begin
+                spans.append((begin, stage.until + (recovery or 0) - self.start))
+        return spans

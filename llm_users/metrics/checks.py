@@ -37,6 +37,7 @@ class Kind(StrEnum):
     SILENCE = "silence"
     OTHER_FAILURES = "other_failures"
     # Was it within the SLO?
+    RECOVERY = "recovery"
     FINISHED = "finished"
     ATTAINMENT = "attainment"
     PERCENTILE = "percentile"
@@ -59,6 +60,7 @@ _OF_THE_TESTER = {Kind.STORED, Kind.RECORDS, Kind.LOAD, Kind.LATENESS}
 _OF_THE_SLO = {
     *(Kind.LEAKS, Kind.CONTENT, Kind.PROMPTS, Kind.TOOL_CALLS, Kind.ERROR_RATE, Kind.HELD_OFF, Kind.SILENCE),
     *(Kind.FINISHED, Kind.ATTAINMENT, Kind.PERCENTILE, Kind.DRAWN, Kind.FLOWS_TIMED, Kind.SLO),
+    Kind.RECOVERY,
 }
 """These make up `slo.met` and `slo.reasons`."""
 

@@ -82,5 +82,11 @@ class WorkAfterHangup(_Finding, tag="work_after_hangup"):
     hangups: int
 
 
-_FromRecords = Prefill | Waiting | Pauses | CacheMisses | SlowReplica | SilentServer | HeldBack
+class RetryStorm(_Finding, tag="retry_storm"):
+    heading = "Retries"
+    lasted_s: float
+    added_share: float
+
+
+_FromRecords = Prefill | Waiting | Pauses | CacheMisses | SlowReplica | SilentServer | HeldBack | RetryStorm
 Finding = _FromRecords | Outside | Preemption | OtherTraffic | WorkAfterHangup

@@ -49,7 +49,9 @@ class Interval(Struct):
     blocks: int
 
 
-class Counts(Struct):
+class Counts(Struct, omit_defaults=True):
+    """Each attempt counts, so that `sent` is what the server read."""
+
     sent: int
     ok: int
     failed: int
@@ -57,10 +59,17 @@ class Counts(Struct):
     warmup: int
     dropped: int
     hung: int
+    superseded: int = 0
+    """Those of `failed` that were tried again."""
+
+    @property
+    def begun(self) -> int:
+        """The requests that were sent, each once however many attempts it took."""
+        return self.sent - self.superseded
 
     @property
     def failures(self) -> int:
-        return self.failed + self.dropped + self.hung
+        return self.failed - self.superseded + self.dropped + self.hung
 
 
 class Throughput(Struct, omit_defaults=True):
@@ -318,7 +327,9 @@ class Settling(Struct):
     settled: bool
 
 
-class Stage(Window):
+class _StageHead(Window):
+    """These fields are written first, as those of `_SummaryHead` are."""
+
     index: int
     load: str
     users_stopped: int
@@ -328,6 +339,31 @@ class Stage(Window):
     start_s: float
     duration_s: float
     settling: Settling | None
+
+
+class Stage(_StageHead, kw_only=True):
+    judge: bool = True
+    recovery_s: float | None = None
+    """Of an unjudged stage that a judged one follows: how long an outage outlasted it. None if for good."""
+    scenarios: dict[str, Group] = {}
+    main_load: Group | None = None
+    """The requests that are not a tenant's, where there are tenants. It includes the time to settle."""
+
+
+class Outage(Struct, omit_defaults=True):
+    """A stretch in which most of the requests that started failed or missed a bound."""
+
+    from_s: float
+    to_s: float
+    ongoing: bool = False
+    """It lasted to the end of the load."""
+
+
+class Attempts(Struct):
+    """For each request."""
+
+    mean: float
+    max: int
 
 
 class Sweep(Struct):
@@ -438,6 +474,8 @@ class Summary(_SummaryHead, kw_only=True):
     urls: dict[str, Group]
     hollow_replies: int | None = None
     """The successes that held no text, or were refusals. None where a stored summary does not say."""
+    attempts: Attempts | None = None
+    outages: list[Outage] = []
     findings: list[Finding] = []
 
     @property

@@ -69,6 +69,12 @@ class Deal(Message):
     jobs: list[Job]
 
 
+class TenantShare(Message):
+    """A worker's users of each tenant, each as its place among all the tenant's, from 0 to 1."""
+
+    places: dict[str, list[float]]
+
+
 class Drain(Message):
     """Cut off the requests that are still open at `until`, and answer with `Report.drained`."""
 
@@ -91,8 +97,10 @@ class Jobs(msgspec.Struct):
     """How many of those users are waiting on an empty queue."""
     arrived: int = 0
     """Timed jobs that have sent their first request so far, or were given up."""
+    received: int = 0
+    """Timed jobs that have reached it so far."""
     running: int = 0
-    """Timed jobs that have not ended."""
+    """Timed jobs of the main load that have not ended."""
 
 
 class Users(msgspec.Struct):
@@ -106,7 +114,9 @@ class Users(msgspec.Struct):
     error: str | None = None
     """The exception of a user whose tasks always raise."""
     held: dict[str, int] = {}
-    """The active users that wait because the server has turned them away, by the failure."""
+    """The users that wait because the server has turned them away, by the failure."""
+    of_tenants: int = 0
+    """They are not among `active`."""
 
 
 class Batch(msgspec.Struct):
@@ -147,6 +157,8 @@ class Report(Message, kw_only=True):
     """When the oldest open request started."""
     usage: Usage = msgspec.field(default_factory=Usage)
     jobs: Jobs = msgspec.field(default_factory=Jobs)
+    tenant_jobs: dict[str, Jobs] = {}
+    """The queue of each tenant that has users."""
     users: Users = msgspec.field(default_factory=Users)
     stalled: float = 0.0
     """Seconds up to `time` in which it could not send: frozen, out of jobs, or without a lease."""
@@ -160,5 +172,5 @@ class Report(Message, kw_only=True):
     last: bool = False
 
 
-ToWorker = Prepare | Pong | Schedule | Lease | Deal | Drain | Reset
+ToWorker = Prepare | Pong | Schedule | Lease | Deal | TenantShare | Drain | Reset
 ToMaster = Ping | Ready | Measuring | Failed | Report

@@ -53,7 +53,8 @@ class Schedule(msgspec.Struct, tag=True, kw_only=True):
     def add_stages(self, stages: Sequence[Stage], start: float) -> None:
         for index, each in enumerate(stages, sum(phase.stage is not None for phase in self.phases)):
             end = start + each.duration
-            phase = Phase(start=start, end=end, users=each.users, rate=each.rate, to=each.to, stage=index)
+            phase = Phase(start=start, end=end, users=each.users, rate=each.rate, to=each.to)
+            phase.stage, phase.judge = index, each.judge
             self.phases.append(phase)
             start = end
 

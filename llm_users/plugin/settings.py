@@ -69,8 +69,11 @@ class Settings:
                 "or a URL (llm-users run --url URL, or locust -H URL).",
                 key="target.url",
             )
+        sends_own = any(each._has_tasks() or each.workload is not None for each in classes)
         return {
-            each.__name__: self._with_locust_flags(self._for_class(each, classes, detect=detect), shaped)
+            each.__name__: self._with_locust_flags(
+                self._for_class(each, classes, detect=detect), shaped, sends_own
+            )
             for each in classes
         }
 
@@ -101,8 +104,8 @@ class Settings:
             overrides = {**overrides, "target.api": api if api in apis else apis[0]}
         return load_config(self.file, overrides, defaults, detect=detect)
 
-    def _with_locust_flags(self, config: Config, shaped: bool) -> Config:
-        """Lay Locust's flags and the defaults over `load`."""
+    def _with_locust_flags(self, config: Config, shaped: bool, sends_own: bool) -> Config:
+        """Lay Locust's flags and the defaults over `load`. `sends_own`: a class has requests of its own."""
         load = config.load
         changes: UserData
         if shaped or self.search:
@@ -130,7 +133,7 @@ class Settings:
         if self.run_time is not None and not 0 < self.run_time < 1e9:
             raise InputError("the run time must be above 0 and under 30 years, such as -t 30s.")
         changes = {}
-        if not paced_by:
+        if not paced_by and (self.users or sends_own or not config.has_only_tenants):
             changes["users"] = users = self.users or load.users or 1
             if self.spawn_rate:
                 changes["ramp"] = users / self.spawn_rate

@@ -83,9 +83,11 @@ def raise_open_files_limit(config: Config, workers: int) -> list[str]:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     load = config.load
     fix = "Raise it with `ulimit -n`, or add workers."
-    if (needed := math.ceil(load.peak_users / workers) + _OTHER_FILES) > limit:
+    users = load.peak_users + sum(each.users or 0 for each in config.workload.tenants)
+    rate = load.peak_rate + sum(each.rate or 0 for each in config.workload.tenants)
+    if (needed := math.ceil(users / workers) + _OTHER_FILES) > limit:
         raise InputError(f"the load needs {needed:,} open files a process, and the limit is {limit:,}. {fix}")
-    if min(load.peak_rate * _SLOW_REPLY_SECONDS, load.max_in_flight) / workers + _OTHER_FILES > limit:
+    if min(rate * _SLOW_REPLY_SECONDS, load.max_in_flight) / workers + _OTHER_FILES > limit:
         return [f"The open-files limit is {limit:,}, which this rate will reach if replies are slow. {fix}"]
     return []
 

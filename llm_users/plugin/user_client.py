@@ -109,7 +109,8 @@ class UserClient(TargetClient):
 
     @cached_property
     def _pacer(self) -> Pacer:
-        return Pacer(self._user, WORKERS[self._user.environment].current_run())
+        run = WORKERS[self._user.environment].current_run()
+        return Pacer(self._user, run, run.endpoints[type(self._user).__name__])
 
     @property
     def _sender(self) -> Pacer | Standalone:

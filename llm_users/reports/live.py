@@ -65,5 +65,5 @@ def server_load(samples: Sequence[ServerSample], now: float) -> ServerLoad:
 
 
 def has_output(config: Config) -> bool:
-    targets = [config.target_of(each) for each in config.workload.scenarios] or [config.target]
+    targets = [config.target_of(each) for each in config.sent_scenarios]
     return any(target.description.has_output for target in targets)

@@ -10,6 +10,12 @@ class HasLoad(Protocol):
     to: float | None
 
 
+class Tenant(Protocol):
+    name: str
+    users: int | None
+    rate: float | None
+
+
 def number(value: float | None) -> str:
     """At least three significant digits, and no decimals on a whole number."""
     if value is None:
@@ -69,3 +75,12 @@ def load_of_window(window: HasLoad) -> str:
     if value is None:
         return "a trace"
     return load_of(over, value) if window.to is None else f"{value:,.5g} to {load_of(over, window.to)}"
+
+
+def loads_of_tenants(tenants: Sequence[Tenant]) -> str:
+    """Such as `batch at 5 requests/s`."""
+    loads = [
+        f"{each.name} at {load_of('users' if each.users else 'rate', each.users or each.rate or 0)}"
+        for each in tenants
+    ]
+    return first_few(loads, 3)

@@ -74,6 +74,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     """Where it is set, each prompt is whole in itself, and made of blocks of this many tokens."""
     local_blocks: bool = False
     """Its block ids are its own: the same id in another job is other text."""
+    of_tenant: bool = False
+    """Its scenario has a load of its own."""
 
 
 class Uncounted(msgspec.Struct, frozen=True):

@@ -72,6 +72,7 @@ class Recorded:
                 "ask for only that many tokens. Set `workload.output_tokens` for longer replies."
             )
         self._has_one_model = bool(target.model)
+        self.names_models = self._file.has_models and not target.model
         if self._file.has_models and target.model:
             self._found.append(
                 f"Every request goes to {target.model}. "

@@ -1,7 +1,6 @@
 """Scenarios, with what they leave out filled in from the workload."""
 
 from llm_users.config import Audio, Config, Scenario, can_use
-from llm_users.datatypes.request import DEFAULT_SCENARIO
 
 _SYSTEM = ("system", "system_tokens")
 _IN_FILES = ("output_tokens", "turns")
@@ -22,13 +21,14 @@ _INHERITED = (
 
 
 def resolve_scenarios(config: Config) -> list[Scenario]:
-    """A workload with no scenarios is one scenario. What a scenario's API cannot use stays None.
+    """The main load's, and then the tenants. What a scenario's API cannot use stays None.
 
     So do `output_tokens` and `turns` under a file or a trace unless written, as records have their own.
     """
     workload, resolved = config.workload, []
-    for scenario in workload.scenarios or [Scenario.model_validate({"name": DEFAULT_SCENARIO})]:
-        target, reads = config.target_of(scenario), scenario.file or workload.file or workload.trace
+    for scenario in config.sent_scenarios:
+        target = config.target_of(scenario)
+        reads = scenario.file or workload.file or (workload.trace and not scenario.is_tenant)
         has_system = scenario.system is not None or scenario.system_tokens
         inherited = {
             key: getattr(workload, key)

@@ -2,11 +2,11 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Self
 
-from llm_users.config import Config, Pause, Scenario
+from llm_users.config import Config, Models, Pause, Scenario
 from llm_users.limits import REQUEST_TOKENS
 from llm_users.workload.batches import QUERY_TOKENS, next_batch
 from llm_users.workload.corpus import read_corpora
@@ -37,7 +37,7 @@ _MOST_DRAWN_AHEAD = 100_000
 
 
 class Source:
-    """Jobs without end, unless a trace is played once. They depend on the seed alone.
+    """The main load's jobs, without end unless a trace is played once. They depend on the seed alone.
 
     Building one refuses lengths beyond the server's limits, or warns that they will be clipped.
     """
@@ -78,9 +78,18 @@ class Source:
             )
             for each in scenarios
         ]
+        self.names_models = any(each.names_models for each in self._scenarios)
+        """Whether a trace's rows say which model each request is for."""
         self.corpora = read_corpora(config.workload, tokenizer)
         self._found += [warning for corpus in self.corpora.values() for warning in corpus.warnings]
-        self._draw = weighted(self._scenarios, [each.weight for each in scenarios], stream("scenario"))
+        mix = [each for each in self._scenarios if not each.scenario.is_tenant]
+        weights = [each.scenario.weight for each in mix]
+        self._draw = weighted(mix, weights, stream("scenario")) if mix else None
+        tenants = self._scenarios[len(mix) :]
+        self._loads = 1 + len(tenants)
+        """The loads take turns in numbering their jobs, so that a job's text does not depend on timing."""
+        self.tenants = {each.scenario.name: self._of_tenant(each, at) for at, each in enumerate(tenants, 1)}
+        """The jobs of each scenario that has a load of its own."""
 
     @property
     def warnings(self) -> list[str]:
@@ -98,8 +107,8 @@ class Source:
                 "replies will not have the lengths asked for. Use one fixed `workload.output_tokens`."
             )
         found += [
-            event.text if isinstance(event, Uncounted) else f"{event}: {count}."
-            for event, count in (+counts).items()
+            event.text if isinstance(event, Uncounted) else f"{event}: {times}."
+            for event, times in (+counts).items()
         ]
         return list(dict.fromkeys(found))
 
@@ -107,17 +116,35 @@ class Source:
         return self
 
     def __next__(self) -> Job:
-        jobs = self._draw()
+        if self._draw is None:
+            raise StopIteration
+        job, events = self._next_of(self._draw())
+        job.index = self._index * self._loads
+        if events:
+            self._latest.append((self._index, events))
+        self._index += 1
+        return job
+
+    def _of_tenant(self, jobs: "_ScenarioJobs", place: int) -> Iterator[Job]:
+        for index in count(place, self._loads):
+            job, _ = self._next_of(jobs)
+            job.index, job.of_tenant = index, True
+            yield job
+
+    def _next_of(self, jobs: "_ScenarioJobs") -> tuple[Job, dict[str | Uncounted, int]]:
         job, scenario = next(jobs), jobs.scenario
         if scenario.corpus and self.corpora[scenario.corpus].may_repeat_in(job, scenario.system_tokens or 0):
             self._events[_CORPUS_TOO_SHORT] += 1
-        job.index = self._index
-        self._index += 1
-        if self._events:
-            self._counts.update(self._events)
-            self._latest.append((job.index, dict(self._events)))
+        if events := dict(self._events):
+            self._counts.update(events)
             self._events.clear()
-        return job
+        return job, events
+
+
+def _for_tenant(config: Config) -> Config:
+    """The config without its trace, which belongs to the main load."""
+    workload = config.workload.model_copy(update={"trace": None, "speed": 1.0, "block_size": None})
+    return config.model_copy(update={"workload": workload})
 
 
 class _ScenarioJobs:
@@ -135,11 +162,15 @@ class _ScenarioJobs:
         def own(name: str) -> random.Random:
             return stream(f"{scenario.name} {name}")
 
+        config = _for_tenant(config) if scenario.is_tenant else config
         self._workload = config.workload
         self.scenario = scenario
         self._target = config.target_of(scenario)
         self._api = self._target.description
-        self._stream = stream
+        self._stream = own if scenario.is_tenant else stream
+        zipf = scenario.model.zipf if isinstance(scenario.model, Models) else 0
+        weights = [place**-zipf for place in range(1, len(scenario.models) + 1)]
+        self._model = weighted(scenario.models, weights, own("model")) if weights else None
         self._counts = counts
         self._batches = self._api.takes in ("texts", "query and texts")
         self._events: Events = Counter() if self._batches else counts
@@ -154,10 +185,12 @@ class _ScenarioJobs:
         )
         self._images = [sampler(each, own(f"image {n}")) for n, each in enumerate(sizes)]
         self.feed: Synthetic | Recorded
+        self.names_models = False
         if config.workload.trace or scenario.file:
             from llm_users.workload import recorded  # Only the runs that read files wait for this.
 
             self.feed = recorded.Recorded(config, scenario, self._limits, own, self._events, tokenizer)
+            self.names_models = self.feed.names_models
         else:
             self.feed = Synthetic(scenario, self._limits, own, self._events)
         self.fixed_lengths: set[int] = set()
@@ -184,7 +217,9 @@ class _ScenarioJobs:
                 and job.turns[0].input_tokens <= scenario.prefix.tokens
             ):
                 self._counts[_ALL_PREFIX] += 1
+        model = self._model() if self._model else None
         for turn in requests_of(job.turns):
+            turn.model = model or turn.model
             self._draw_request(turn)
         pause = scenario.think_time
         for turn in job.turns:
@@ -201,8 +236,8 @@ class _ScenarioJobs:
         if self._api.fixed_length:
             self.fixed_lengths.add(turn.output_tokens)
         if self._images:
-            count, width, height = self._images
-            turn.images = tuple((width(), height()) for _ in range(count()))
+            images, width, height = self._images
+            turn.images = tuple((width(), height()) for _ in range(images()))
         if probes and self._stream("probe").random() < probes:
             turn.probe, turn.output_tokens = True, 1
         elif abandon and self._stream("abandon").random() < abandon.share:

@@ -32,6 +32,7 @@ class ScenarioSetup(NamedTuple):
     scenario: Scenario
     layout: Layout
     params: UserData
+    headers: dict[str, str] | None
     system: CountedMessage | None
     prefix_series: str
     prefix_text: RandomText
@@ -47,12 +48,13 @@ class ScenarioSetup(NamedTuple):
         return Request(
             max_tokens=turn.output_tokens or None,
             scenario=job.scenario,
-            model=turn.model or self.scenario.model,
+            model=turn.model,
             params=self.params.copy(),
             turn=number + 1,
             abandon_after=turn.abandon_after,
             probe=turn.probe,
             tools=_tools(job.tools) if job.tools else None,
+            headers=self.headers,
             target=self.scenario.target,
             conversation=f"{self.salt:x}-{job.index}",
             continues=turn is not job.turns[-1] and not job.block_size,
@@ -65,7 +67,9 @@ class ScenarioSetup(NamedTuple):
             return None
         if self.system or self.scenario.audio or layout.takes != "prompt" or layout.templated:
             return None
-        if turn != Turn(turn.input_tokens, turn.output_tokens) or not 0 < turn.input_tokens <= SLICE_TOKENS:
+        if turn != Turn(turn.input_tokens, turn.output_tokens, model=turn.model):
+            return None
+        if not 0 < turn.input_tokens <= SLICE_TOKENS:
             return None
         request = self.request(job, turn, 0)
         request.prompt = self.random.prompt("turn 0", job.index, turn.input_tokens)

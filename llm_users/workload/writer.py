@@ -1,7 +1,7 @@
 """Turns jobs into conversations, on a worker."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 from msgspec.structs import replace
@@ -35,8 +35,12 @@ class Writer:
         tokenizer: Tokenizer,
         pause: PauseHook = lambda: None,
         corpora: Mapping[str, Corpus] | None = None,
+        headers: Callable[[Scenario], dict[str, str] | None] = lambda _: None,
     ) -> None:
-        """`corpora` are a Source's. Without them, it reads their files itself."""
+        """`corpora` are a Source's. Without them, it reads their files itself.
+
+        `headers` gives those that a scenario sends in place of its target's.
+        """
         workload = self._workload = config.workload
         if (salt := workload.salt) is None:
             raise ValueError("workload.salt must be set before prompts are written")
@@ -60,6 +64,7 @@ class Writer:
                 scenario=each,
                 layout=self._layouts[each.target],
                 params=filled_params(config.target_of(each), each.params),
+                headers=headers(each),
                 system=self._system_of(each),
                 prefix_series="prefix" if each.prefix is workload.prefix else f"prefix of {each.name}",
                 prefix_text=self._texts[workload.corpus if each.prefix is workload.prefix else each.corpus],
@@ -72,6 +77,10 @@ class Writer:
             for each in scenarios
         }
         self._default = self._setups[scenarios[0].name]
+        for each in workload.scenarios:
+            if workload.trace and not each.is_tenant:  # It applies to the rows that name it.
+                params = filled_params(config.target, each.params)
+                self._setups[each.name] = self._default._replace(params=params, headers=headers(each))
 
     def conversation(self, job: Job) -> Conversation:
         """The steps of a job. It ends after a turn that did not succeed.

@@ -438,3 +438,13 @@ def test_an_earlier_file_is_not_overwritten(tmp_path, capsys):
     assert "config.yaml is there already" in capsys.readouterr().err
     assert (tmp_path / "config.yaml").read_text() == "mine"
     assert not (tmp_path / "trace.jsonl").exists()
+
+
+def test_spans_with_text_and_no_usage_get_estimates_and_that_is_said(imported):
+    span = flat_span(Call(0), without=("gen_ai.usage",))
+    asked = json.dumps([{"role": "user", "content": "four" * 100}])
+    span["attributes"] |= {"gen_ai.input.messages": asked, "gen_ai.output.text": "four" * 30}
+    result = imported([span])
+    assert (result.column("total_input_length"), result.column("output_length")) == ([108], [30])
+    assert "The lengths of 1 call are estimates" in result.said
+    assert imported([span, flat_span(Call(0), "llm_request")]).column("total_input_length") == [800]

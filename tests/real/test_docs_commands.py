@@ -38,6 +38,7 @@ def test_a_pages_commands_run(page, runs, simulator):
         ),
         ("embeddings", lambda summary: summary["scenarios"]["rank"]["throughput"]["items_per_s"] > 0),
         ("vision", lambda summary: summary["metrics"]["input_tokens"]["min"] > 256),
+        ("tenants", lambda summary: set(summary["scenarios"]) == {"chat", "batch"}),
         ("sweep", lambda summary: [stage["rate"] for stage in summary["stages"]] == [1, 2, 4, 8]),
         (
             "trace",

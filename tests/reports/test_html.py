@@ -61,6 +61,7 @@ def test_the_verdict_comes_first_and_the_sections_in_order(swept):
         "More curves",
         "Scenarios, all loads together",
         "Turns of the conversations, all loads together",
+        "Scenarios in each stage",
         "Timelines",
         "The server's view",
         "Latency distributions",

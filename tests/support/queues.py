@@ -119,6 +119,9 @@ class Played:
         )
         return [self.spoil(load, each) for each in made]
 
+    def _rows(self, load, *plan):
+        return self.queue.play(self.over, load, *plan)
+
     def _add(self, records):
         self.run.records += records
         self.tally.add(records)
@@ -130,7 +133,7 @@ class Played:
 
         @cache
         def rows_until(end):
-            return self.queue.play(self.over, load, end, (self.seed, index), ramp, arrivals)
+            return self._rows(load, end, (self.seed, index), ramp, arrivals)
 
         seen = looks = 0
         while not (looks and is_over(self.tally.stage(index))):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from llm_users.metrics.summary import Stage, Summary, Sweep
+from llm_users.metrics.summary import Group, Stage, Summary, Sweep
 
 BEND_EXPONENT = 0.5
 """Past the bend, throughput grows by less than this power of the load."""
@@ -25,7 +25,7 @@ class Served(NamedTuple):
     """The throughput's relative standard error, at that load."""
 
 
-def _served_to_users(window: Stage, users: int) -> Served:
+def _served_to_users(window: Group, users: int) -> Served:
     tokens = window.throughput.output_tokens_per_s
     name, latency = ("output_tokens_per_s", "ms_per_output_token") if tokens else ("requests_per_s", "e2e_ms")
     throughput, error = window.throughput.of(name) or 0, 0.0
@@ -37,12 +37,12 @@ def _served_to_users(window: Stage, users: int) -> Served:
     return Served(users, throughput, math.hypot(error, _DRIFT))
 
 
-def _served_at_rate(window: Stage) -> Served:
+def _served_at_rate(window: Group, seconds: float) -> Served:
     """The work done is held against the work that arrived, so chance in arrivals or lengths cancels out."""
-    count = window.requests.sent + window.requests.dropped
-    if not (count and window.duration_s):
+    count = window.requests.begun + window.requests.dropped
+    if not (count and seconds):
         return Served(0, 0, 0)
-    arrived, tokens = count / window.duration_s, window.throughput.output_tokens_per_s
+    arrived, tokens = count / seconds, window.throughput.output_tokens_per_s
     lengths, e2e, ttft = (window.metrics.get(name) for name in ("output_tokens", "e2e_ms", "ttft_ms"))
     done = tokens / lengths.mean if tokens and lengths and lengths.mean else window.throughput.requests_per_s
     throughput = min(done or 0, arrived)
@@ -52,8 +52,10 @@ def _served_at_rate(window: Stage) -> Served:
 
 
 def served_by(window: Stage) -> Served:
-    users = window.users_held or window.users
-    return _served_to_users(window, users) if users else _served_at_rate(window)
+    """What tenants got beside it is no part of that."""
+    users, group, seconds = window.users_held or window.users, window.main_load or window, window.duration_s
+    seconds += window.settling.seconds if window.main_load and window.settling else 0
+    return _served_to_users(group, users) if users else _served_at_rate(group, seconds)
 
 
 def bend_of(points: Sequence[Served]) -> int | None:
@@ -101,7 +103,7 @@ def sweep_of(stages: Sequence[Stage]) -> Sweep | None:
     """For steady stages of one kind, each at a load of its own."""
     steady = rising(stages)
     kinds, sizes = {stage.users is None for stage in steady}, [_size_of(stage) for stage in steady]
-    if len(steady) < 2 or len(kinds) > 1 or len(set(sizes)) < len(sizes):
+    if len(steady) < 2 or len(kinds) > 1 or len(set(sizes)) < len(sizes) or not all(s.judge for s in stages):
         return None
 
     def index_of(place: int | None) -> int | None:

@@ -19,6 +19,7 @@ from llm_users.metrics.findings import (
     held_back,
     outside,
     preemption,
+    retry_storm,
     silence,
     slow_replica,
     ttft,
@@ -76,6 +77,7 @@ def find(
         silence.find(rows, scope.silence),
         pauses.find(software or config.target.api, scope),
         held_back.find(rows, scope),
+        retry_storm.find(rows, sample.added / len(rows), summary) if scope.whole else None,
     ]
     counters, preempted = Counters(samples, sent.rows or rows, sent.added, servers, scope), None
     if counters.stretches:

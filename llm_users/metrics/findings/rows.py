@@ -32,6 +32,7 @@ class Rows(Bursts):
     served: Mask
     ok: Mask
     hung_up: Mask
+    retry: Mask
     counted: Mask
     """It succeeded, and the server said how many tokens it gave."""
     has_gaps: Mask
@@ -100,7 +101,7 @@ class Servers:
         if (number, url) not in self._servers:
             self._servers[number, url] = len(self.urls)
             self.urls.append(url)
-        asked = str((named and named.model) or target.model)
+        asked = str(named.model if named and named.model else target.model)
         model = self._models.setdefault((asked, answered), len(self._models))
         return self._servers[number, url], number, min(model, _MOST_MODELS)
 
@@ -133,13 +134,16 @@ def windows(batches: Iterable[Sequence[Record]], servers: Servers) -> Iterator[t
 
 
 def _rebatch(batches: Iterable[Sequence[Record]]) -> Iterator[list[Record]]:
-    """The records that reached a server, cut so that the result does not depend on how they were read."""
+    """The records that reached a server, cut so that the result does not depend on how they were read.
+
+    Each attempt is timed from its own start, as the server saw it.
+    """
     records: list[Record] = []
     size = 0
     for batch in batches:
         for record in batch:
             if record.e2e_ms is not None and record.status != "dropped":
-                records.append(record)
+                records.append(record.timed_from(0) if record.retry_wait_ms else record)
                 size += len(record.gaps)
                 if len(records) >= _BATCH_ROWS or size >= _BATCH_BYTES:
                     yield records
@@ -167,6 +171,7 @@ def _rows(c: Columns, servers: Servers) -> tuple[Rows, LongGaps]:
         served=c.ok | c.streamed,
         ok=c.ok,
         hung_up=c.unfinished,
+        retry=c.column("attempt") > 1,
         counted=counted,
         has_gaps=has_gaps,
         start=c.start,

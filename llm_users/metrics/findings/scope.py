@@ -25,7 +25,7 @@ class Scope:
             each for each in summary.stages if stages is None or each.index in stages
         ]
         self._windows: list[Window] = [summary] if self.whole else [*self._stages]
-        self._judged = [*self._windows, *self._stages]
+        self._judged = [*self._windows, *(each for each in self._stages if each.judge)]
         self.targets = 1
         """How many gave a TTFT. The tables pool them."""
 
@@ -55,13 +55,17 @@ class Scope:
     def mean_ttft(self, rows: Rows) -> tuple[float, str]:
         """Of one target's rows, with the words for it."""
         known = [stats for each in self._windows if (stats := each.metrics["ttft_ms"])]
-        if known and self.targets == 1:
+        retried = self.summary.requests.superseded  # The tables then include the waits between attempts.
+        if known and self.targets == 1 and not retried:
             mean = sum(stats.mean * stats.count for stats in known) / sum(stats.count for stats in known)
         else:
             mean = float(np.nanmean(rows.seen_ttft))
         whose = f" on {self._servers.urls[rows.server[0]]}" if self.targets > 1 else ""
         more = " and its replicas" if whose and np.ptp(rows.server) else ""
-        return mean, f"a mean TTFT of {time(mean)}{whose}{more}{self.where}"
+        return (
+            mean,
+            f"a mean TTFT of {time(mean)}{' for each attempt' * bool(retried)}{whose}{more}{self.where}",
+        )
 
     @property
     def silence(self) -> Silence:

@@ -58,7 +58,10 @@ def _proved(checks: Iterable[Check], among: int, fewest: int = _FEWEST_UNFINISHE
 
 
 def _of_requests(window: WindowEvidence, case: OnTime | None) -> Judged:
-    judged, scenarios = _judge_parts(window.parts[case]), window.scenarios[case]
+    parts, scenarios = window.parts[case], window.scenarios[case]
+    # A tenant with the run's SLO is held to it as any such scenario is, unless there is nothing but those.
+    strict = [part for part in parts if part.has_own_slo or not part.scenario] or parts
+    judged, scenarios = _judge_parts(strict), [*scenarios, *(part for part in parts if part not in strict)]
     fewest = 1 if window.subject == RUN else _FEWEST_UNFINISHED
     judged.checks.extend(_proved(_judge_parts(scenarios).checks, len(scenarios), fewest))
     return judged
@@ -115,6 +118,8 @@ def missed_in_stages(summary: Summary, is_sweep: bool) -> Iterator[Check]:
     stages = [stage for stage in summary.stages if stage.duration_s]
     for stage in stages if len(stages) > 1 else ():
         outcome = stage.outcome
+        if not stage.judge:  # A spike that the tester did not deliver proves no recovery.
+            outcome = Outcome(offered.load(Subject("stage", stage.load), stage.generator, False))
         if is_sweep and outcome.result is False and (stage.requests.sent or stage.requests.dropped):
             missed = [check for check in outcome.unmet if not check.needed]
         else:
@@ -163,9 +168,12 @@ def judge_step(stage: Stage, allow_untrusted: bool) -> list[Check]:
 
 
 def loads_of(summary: Summary) -> list[tuple[Stage | Summary, Outcome]]:
-    """Each load that a run held, and whether the server can keep it up: its stages, or else itself."""
+    """Each load that a run held, and whether the server can keep it up: its stages, or else itself.
+
+    A run with a spike is one test.
+    """
     stages = [stage for stage in summary.stages if stage.requests.sent or stage.requests.dropped]
-    if not stages:
+    if not (stages and all(stage.judge for stage in stages)):
         return [(summary, Outcome([*summary.checks, *served.queue(RUN, summary)]))]
     records = kept.records(summary)
     return [(stage, Outcome([records, *stage.checks])) for stage in stages]

@@ -86,7 +86,9 @@ class SloEvidence(Struct, kw_only=True):
     subject: Subject
     slo: SLO
     scenario: str | UnsetType | None = UNSET
-    """For requests, the scenario whose own SLO this is."""
+    """For requests, the scenario that is judged apart."""
+    has_own_slo: bool = False
+    """False also for a tenant that has the run's."""
     ok: int
     failed: int
     """By the server's fault."""

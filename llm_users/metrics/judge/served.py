@@ -125,7 +125,7 @@ def overloaded(window: Window) -> bool:
 
 
 def unfinished(subject: Subject, window: Window) -> Check:
-    sent = window.requests.sent
+    sent = window.requests.begun
     share, reason = ratio(window.unfinished, sent), None
     if (share or 0) > _MOST_UNFINISHED:
         reason = f"{percent(share)} of requests were still open after load.drain"

@@ -9,6 +9,7 @@ from llm_users.text.wording import first_few, number, percent, plural, sentence
 
 MANY_UNFINISHED, _MANY_WAITING = 0.25, 0.1
 _MOST_LISTED, _MOST_NAMED = 5, 3
+_AT_ONCE_S = 1.0
 _FOLLOW_FROM_NO_SUCCESS = (Kind.SUCCESSES, Kind.FINISHED, Kind.ERROR_RATE, Kind.ATTAINMENT, Kind.HELD_OFF)
 _RATES = {"audio_s_per_s": "s of audio a second", "output_tokens_per_s": "", "items_per_s": ""}
 """The first of these that a run has is quoted, by these words or else its label."""
@@ -93,10 +94,13 @@ def _outcome(summary: Summary) -> str:
     lead = "the server fell short"
     if worst.state is State.UNDECIDED:
         lead = f"{'the SLO is not met' if summary.has_slo else 'it does not pass'}, for lack of evidence"
-    return f"{lead}{_pooled(summary) if worst.stage is None else ''}: {reason}"
+    is_pooled = worst.stage is None and worst.kind is not Kind.RECOVERY
+    return f"{lead}{_pooled(summary) * is_pooled}: {reason}"
 
 
 def _pooled(summary: Summary) -> str:
+    if not all(stage.judge for stage in summary.stages):
+        return ", in the time that was judged"
     return f", over the {count} stages together" if (count := len(summary.stages)) > 1 else ""
 
 
@@ -105,7 +109,7 @@ def _no_success(summary: Summary) -> str:
     if not requests.sent and not requests.dropped:
         return "no request was measured"
     fates = {
-        "failed": requests.failed,
+        "failed": requests.failed - requests.superseded,
         "dropped": requests.dropped,
         "hung": requests.hung,
         "cut off": requests.cut_off - requests.hung,
@@ -122,15 +126,15 @@ def _success(summary: Summary) -> str:
     ):
         result = f"the SLO was met, by {percent(slo.attainment)} of {plural(judged, 'request')}"
     elif slo.percentiles or any(flow.slo.bounded for flow in summary.flows.values()):
-        result = f"the SLO was met, with {plural(requests.sent, 'request')}"
-    elif requests.ok == requests.sent > 1 and not requests.dropped:
+        result = f"the SLO was met, with {plural(requests.begun, 'request')}"
+    elif requests.ok == requests.begun > 1 and not requests.dropped:
         result = f"all {requests.ok:,} requests succeeded"
     elif not requests.ok:
         result = (
             f"the server was still giving text when the tester cut off {plural(requests.cut_off, 'request')}"
         )
     else:
-        result = f"{requests.ok:,} of {plural(requests.sent + requests.dropped, 'request')} succeeded"
+        result = f"{requests.ok:,} of {plural(requests.begun + requests.dropped, 'request')} succeeded"
     flows = [
         f"median {one_line(name, 40)} flow {number(stats.p50)} ms"
         for name, flow in summary.flows.items()
@@ -144,7 +148,8 @@ def _success(summary: Summary) -> str:
         for name, words in _RATES.items()
         if (rate := summary.throughput.of(name)) is not None
     ]
-    facts = ", ".join([*flows[:2], *latencies[:2], *rates[:1]])
+    # The run's figures include a spike, so they would not be of the time that was judged.
+    facts = ", ".join([*flows[:2], *latencies[:2], *rates[:1]]) * all(each.judge for each in summary.stages)
     return result + _pooled(summary) + (f": {facts}" if facts else "")
 
 
@@ -156,9 +161,29 @@ def gave_up(window: Window) -> str | None:
     return f"{count} requests were abandoned before any text came"
 
 
+def _outages(summary: Summary) -> list[str]:
+    """Nothing is said of one that took the whole run, or of a sweep's, as the outcome has said that."""
+    outages, found = summary.outages, []
+    throughout = outages and outages[0].ongoing and outages[0].from_s <= summary.warmup_s + _AT_ONCE_S
+    if outages and not (throughout or limit_of(summary)):
+        spans = [
+            f"from {each.from_s:,.1f} s to {'the end' if each.ongoing else f'{each.to_s:,.1f} s'}"
+            for each in outages
+        ]
+        what = "failed or missed the SLO" if summary.has_slo else "failed"
+        found.append(f"most requests {what} {first_few(spans, _MOST_NAMED)}")
+    took = [stage.recovery_s for stage in summary.stages if stage.recovery_s is not None]
+    if took and not summary.outcome.missed(Kind.RECOVERY):
+        if max(took):
+            found.append(f"it recovered {'at most ' * (len(took) > 1)}{max(took):,.1f} s after the spike")
+        else:
+            found.append("no outage outlasted the spike")
+    return found
+
+
 def _caveats(summary: Summary) -> list[str]:
     """What a reader should know beside the outcome, though it changes no status."""
-    requests, found = summary.requests, []
+    requests, found = summary.requests, _outages(summary)
     if summary.load != summary.load_asked:
         found.append(f"the load was {summary.load}")
     elif short := [stage.load for stage in summary.stages if stage.users_held is not None]:
@@ -176,7 +201,7 @@ def _caveats(summary: Summary) -> list[str]:
         found.append(f"the drain cut off {unfinished:,} of the {requests.sent:,} requests")
     if left := gave_up(summary):
         found.append(left)
-    windows: list[Summary | Stage] = [summary, *summary.stages]
+    windows: list[Summary | Stage] = [summary, *(each for each in summary.stages if each.judge)]
     if window := next((each for each in windows if served.overloaded(each)), None):
         assert window.queue
         found.append(

@@ -40,14 +40,20 @@ def load_evidence(
         closed_s, planned_s = seconds, idle_s + totals.open_ms / 1000
     for_each_user = closed_s / planned_s if planned_s else 0
     held = defaultdict[str, float](float)
-    for each in times:
+    unjudged = {index for index, phase in enumerate(run.stages) if not phase.judge} - {stage}
+    for each in (each for each in times if each.stage not in unjudged):
         for cause, user_s in each.held_s.items():
             held[cause] += user_s * for_each_user
     if times:
         stuck = requests.hung_warmups
         inside = np.minimum(stuck["end"], end) - np.maximum(stuck["end"] - stuck["textless"] / 1000, begin)
         held["requests of the warm-up hung"] = float(inside.clip(0).sum()) * for_each_user
-    held["load.max_in_flight was reached"] = totals.dropped / arrivals * seconds
+    dropped = (
+        totals.dropped
+        if stage is not None and not run.stages[stage].judge
+        else requests.judged.totals.dropped
+    )
+    held["load.max_in_flight was reached"] = dropped / arrivals * seconds
 
     # A late request stands for its share of the time, or for its own delay if that is less.
     lags, counts = requests.histograms.filled("send_lag_ms")

@@ -52,7 +52,7 @@ class Batch(Columns):
         # NeMo gives a whole batch the length of its first request, so probes and others swap lengths.
         self._long_probe = self.ok & self.probe & (self.output > 1)
         self._shortened = self.ok & ~self.probe & probing & (self.output <= 1) & (self.requested > 1)
-        self.ordinary: Mask = ~self.probe & ~self._shortened
+        self.ordinary: Mask = ~self.probe & ~self._shortened & ~self.superseded
         self.timed: Mask = self.ok & self.ordinary
         """The requests whose latencies count."""
         self._has_tokens = self.timed | (self.cut_off & self.ordinary & (self.output > 0))
@@ -61,6 +61,10 @@ class Batch(Columns):
 
         lateness = lateness_of(self)
         self.slo = self.numbered("scenario", lambda name: slos.index.get(name, 0))
+        self.tenant = self.numbered("scenario", lambda name: slos.tenants.get(name, 0))
+        """0 for the main load."""
+        self.part: Ints = np.where(self._excused(run, slos.slos[0].recovery), ~self.slo, self.slo)
+        """The index of its SLO. For a request that is not judged, its complement, which is below 0."""
         self.bounds = bounds = slos.apply(self, self.slo, lateness)
         self._misses = bounds.misses & self.ordinary & (self.ok | self.unfinished)
         self.missed: Mask = self._misses.any(axis=0)
@@ -81,6 +85,20 @@ class Batch(Columns):
         self.totals[self.warmup, MEASURED_ONLY] = 0
         pause()
         self._set_samples(self._series(lateness))
+
+    def _excused(self, run: RunInfo, recovery: float | None) -> Mask:
+        """Its stage is not judged, or it started within the time to recover from such a stage."""
+        excused, stage = np.zeros(len(self.records), bool), self.column("stage")
+        for index, phase in enumerate(run.stages):
+            if not phase.judge:
+                recovered = phase.until + recovery - run.start if recovery else -math.inf
+                excused |= (stage == index) | ((stage > index) & (self.start < recovered))
+        return excused
+
+    def for_outages(self) -> tuple[Mask, Mask]:
+        """The requests that were measured and came to an end or past a bound, and those that missed."""
+        missed = (self.failure & ~self.tester_error) | (self.bounds.beyond & (self.ok | self.cut_off))
+        return (missed | self.ok | self.giving) & self.ordinary & self.measured, missed
 
     def new_prompts_cut(self) -> int:
         """The prompts that repeat no earlier one, and were counted too low: no cache explains that.
@@ -126,11 +144,12 @@ class Batch(Columns):
             failed=self.failed,
             cut_off=self.cut_off,
             dropped=self.dropped,
+            superseded=self.superseded,
             tester_errors=self.tester_error,
             touched=self.touched & self.sent,
             judged=self._good | self.missed | (self.failure & self.ordinary & ~self.tester_error),
             good=self._good,
-            timed_out=self.timed_out,
+            timed_out=self.timed_out & ~self.superseded,
             abandoned=self.abandoned,
             abandoned_waiting=self.abandoned & ~self.streamed,
             retried=self.flag("retried"),
@@ -174,7 +193,7 @@ class Batch(Columns):
             late_gaps=np.bincount(self.gap_owners[~self.own_gaps], minlength=len(timed)) * timed,
             idle_ms=idle * (idle > TOUCHED_MS),
             brief_idle_ms=idle * (idle <= TOUCHED_MS),
-            open_ms=np.fmax(self.e2e, 0),
+            open_ms=np.fmax(self.e2e, 0) * ~self.superseded,
             work=work,
             misses=dict(zip(ROW, self._misses, strict=True)),
             unmeasured=dict(zip(ROW, unmeasured, strict=True)),

@@ -56,13 +56,23 @@ class BoundResults(NamedTuple):
     misses_at_least: Mask
     """It misses a bound even if the tester's lateness accounts for as much as it can."""
     misses_at_most: Mask
+    beyond: Mask
+    """It is too slow for some bound, be it one for each request or on a percentile."""
 
 
 class Slos:
-    """The run's SLO, at index 0, and after it those of the scenarios that have their own."""
+    """The run's SLO, at index 0, and after it those of the scenarios that are judged apart.
+
+    Those are the tenants, and any that have an SLO of their own.
+    """
 
     def __init__(self, config: Config) -> None:
-        own = {s.name: s.slo for s in config.workload.scenarios if s.slo and s.slo != config.slo}
+        own = {
+            each.name: slo
+            for each in config.workload.scenarios
+            if (slo := each.slo or config.slo) != config.slo or each.is_tenant
+        }
+        self.tenants = {each.name: number for number, each in enumerate(config.workload.tenants, 1)}
         self.slos = [config.slo, *own.values()]
         self.scenarios = [None, *own]
         self.index = {name: index for index, name in enumerate(own, 1)}
@@ -71,10 +81,12 @@ class Slos:
         ]
         self.percentiles = [[each for each in slo.percentiles if each.figure in ROW] for slo in self.slos]
         self._limits = np.array([[each.get(name) for name in ROW] for each in self.limits], np.float64)
-        self._tightest = self._limits.copy()
-        for tightest, percentiles in zip(self._tightest, self.percentiles, strict=True):
+        self._tightest, self._too_slow = self._limits.copy(), self._limits.copy()
+        for index, percentiles in enumerate(self.percentiles):
             for bound in percentiles:
-                tightest[ROW[bound.figure]] = np.fmin(tightest[ROW[bound.figure]], bound.limit)
+                at = index, ROW[bound.figure]
+                self._tightest[at] = np.fmin(self._tightest[at], bound.limit)
+                self._too_slow[at] = np.fmin(self._too_slow[at], bound.too_slow)
 
     def apply(self, c: Columns, which: Ints, lateness: Lateness) -> BoundResults:
         """`which` is the index of each record's SLO."""
@@ -120,4 +132,5 @@ class Slos:
             exempt=has_no_tokens & limited.any(axis=0) & ~limited[~_STREAMED].any(axis=0),
             misses_at_least=np.logical_or.reduce(reached - lateness.added > limits),
             misses_at_most=np.logical_or.reduce(reached + lateness.taken > limits),
+            beyond=np.logical_or.reduce(reached - lateness.added > self._too_slow.T.take(which, axis=1)),
         )

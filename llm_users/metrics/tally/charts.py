@@ -32,6 +32,7 @@ class TimelineData(Struct):
     step_s: float
     times: list[float]
     sent_per_s: Values
+    retries_per_s: Values
     completed_per_s: Values
     input_tokens_per_s: Values
     output_tokens_per_s: Values
@@ -90,7 +91,8 @@ def timeline_data(timeline: Timeline, start: float, begin: float, end: float) ->
         measured_to_s=tidy(end),
         step_s=step,
         times=times.tolist(),
-        sent_per_s=listed((fates.ok + fates.failed + fates.cut_off + fates.warmup) / step),
+        sent_per_s=listed(joined(timeline.sent) / step),
+        retries_per_s=listed(joined(timeline.retries) / step),
         completed_per_s=listed(joined(timeline.completed) / step),
         input_tokens_per_s=listed(joined(timeline.tokens_in) / step),
         output_tokens_per_s=listed(joined(timeline.tokens_out) / step),

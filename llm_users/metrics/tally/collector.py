@@ -22,6 +22,7 @@ from llm_users.metrics.tally.flows import Flows
 from llm_users.metrics.tally.group import Breakdown, GroupTally
 from llm_users.metrics.tally.growth import Growth
 from llm_users.metrics.tally.hung import SUSPECT, Suspects, Waits, classify, suspects_of
+from llm_users.metrics.tally.outages import Outages
 from llm_users.metrics.tally.recent import LastMinute
 from llm_users.metrics.tally.sample import Sample
 from llm_users.metrics.tally.server_view import ServerTally
@@ -32,6 +33,8 @@ from llm_users.metrics.tally.timeline import Series, Timeline
 
 MOST_TURNS = 32
 _MOST_SUSPECT_BATCHES = 1000
+_FLOWS = -1
+"""Their number among the loads, beside 0 for the main load and those of the tenants."""
 _GAP_BYTES = 80
 """Gaps of this size are as much work as a record."""
 
@@ -59,6 +62,7 @@ class Collector:
         self._waits = Waits()
         self._silence = SilenceTracker()
         self._growth = Growth()
+        self._outages = Outages()
         self._cache_ages = CacheAges()
         self._timeline = Timeline()
         self.server = ServerTally(config.target, run, self._timeline.tokens_between)
@@ -91,8 +95,15 @@ class Collector:
             pause()
             self._add(batch, pause)
 
+    @property
+    def _has_steady_rate(self) -> bool:
+        config = self.config
+        of_tenants = config.has_only_tenants and any(each.rate for each in config.workload.tenants)
+        return bool(config.load.rate or of_tenants) and not self.run.stages
+
     def add_flows(self, flows: Sequence[Flow]) -> None:
-        self._flows.add(flows, self.run.start)
+        self._flows.add(flows, self.run)
+        self._outages.add(_FLOWS, *self._flows.for_outages(flows, self.run.start))
 
     def _add(self, batch: Batch, pause: Callable[[], object]) -> None:
         everything = np.ones(len(batch.records), bool)
@@ -107,7 +118,7 @@ class Collector:
         self._whole.add(batch, everything)
         if self.run.stages:
             self._add_to_stages(batch, keys["stage"])
-        elif self.config.load.rate:
+        elif self._has_steady_rate:
             self._growth.add(batch, everything, self.run.measured_from - self.run.start)
         if batch.cut_off.any() or batch.warmup.any():
             self._add_suspects(suspects_of(batch, keys, self.run.measured_from - self.run.start))
@@ -120,6 +131,10 @@ class Collector:
         pause()
         self._waits.add(batch, keys["scenario"], keys["stage"])
         self._silence.add(batch)
+        known, missed = batch.for_outages()
+        for tenant in set(batch.tenant.tolist()):
+            its = known & (batch.tenant == tenant)
+            self._outages.add(tenant, batch.start[its], missed[its])
         self._cache_ages.add(batch)
         self._new_prompts_cut += batch.new_prompts_cut()
         self._sample.add(batch, keys)

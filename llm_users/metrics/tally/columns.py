@@ -65,6 +65,7 @@ class Columns:
         self.measured: Mask = ~self.warmup
         self.sent: Mask = ~self.dropped
         self.failure: Mask = self.failed | self.dropped
+        self.superseded, self.retry_wait = self.flag("superseded"), column("retry_wait_ms")
         self.tester_error: Mask = self.failed & self._has_error(tuple(TESTER_ERRORS))
         self.abandoned: Mask = self.cut_off & self._has_error(("abandoned",))
         self.timed_out: Mask = self.failed & self._has_error(("timeout", "stalled"))
@@ -74,7 +75,9 @@ class Columns:
 
         self.streamed: Mask = self.ttft >= 0
         self.start: Floats = column("start") - began
-        self.end: Floats = self.start + np.fmax(self.e2e, 0) / 1000
+        self.due: Floats = self.start + self.retry_wait / 1000
+        """When this attempt was to be sent. `start` is the first attempt's."""
+        self.end: Floats = self.start + np.fmax(self.e2e, self.retry_wait) / 1000
         self.first: Floats = np.where(self.streamed, self.start + self.ttft / 1000, self.end)
 
         self.gaps, self.gap_counts = _unpack_all(self._fields["gaps"])
@@ -141,13 +144,13 @@ class Columns:
     def silent(self) -> Floats:
         """How long the server had sent nothing when the request ended."""
         recorded = self.column("silent_ms")
-        heard = np.where(self.streamed, self.last, self.start + self.lag / 1000)
+        heard = np.where(self.streamed, self.last, self.due + self.lag / 1000)
         return np.where(recorded >= 0, recorded, np.fmax(self.end - heard, 0) * 1000)
 
     @cached_property
     def waited(self) -> Floats:
         """Like `e2e`, which a request lacks if it was cut off while it waited for a connection."""
-        waited: Floats = np.fmax(np.fmax(self.e2e, self.column("silent_ms")), 0)
+        waited: Floats = np.fmax(self.e2e, np.fmax(self.column("silent_ms"), 0) + self.retry_wait)
         return waited
 
     @cached_property
@@ -156,7 +159,9 @@ class Columns:
         events = self.gap_counts + 1
         beyond = np.where(events > 2 * self.requested + 8, 1 - self.requested / events, 0)
         last = self.last - beyond * (self.last - self.first)
-        since_text = np.where(self.streamed, (self.end - last) * 1000, self.waited - self.lag)
+        since_text = np.where(
+            self.streamed, (self.end - last) * 1000, self.waited - self.retry_wait - self.lag
+        )
         textless: Floats = np.fmax(since_text, self.silent)
         return textless
 

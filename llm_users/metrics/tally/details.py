@@ -75,6 +75,7 @@ class Details:
         self.leaks = Counter[int | None]()
         """By stage, with those of the warm-up."""
         self.no_tpot = Counter[str]()
+        self.most_attempts = 0
         self._slowest: list[SlowRequest] = []
 
     def add(self, batch: Batch) -> list[tuple[int, str]]:
@@ -90,6 +91,7 @@ class Details:
                 self.doubts.update({doubt: count for doubt in doubts if doubt in DOUBTS})
             if no_tpot and status == "ok":
                 self.no_tpot[self._reason_names.kept(no_tpot)] += count
+        self.most_attempts = int(batch.column("attempt")[batch.measured].max(initial=self.most_attempts))
         self._add_slowest(batch)
         return [
             (index, self._add_error(batch.records[index])) for index in np.flatnonzero(batch.failure).tolist()
@@ -108,7 +110,9 @@ class Details:
 
     def _add_slowest(self, batch: Batch) -> None:
         bar = self._slowest[-1].e2e_ms if len(self._slowest) == _SLOWEST else -1
-        slow = np.flatnonzero((batch.e2e > bar) & batch.measured & batch.sent & ~batch.abandoned)
+        slow = np.flatnonzero(
+            (batch.e2e > bar) & batch.measured & batch.sent & ~(batch.abandoned | batch.superseded)
+        )
         if len(slow):
             slow = slow[np.lexsort((batch.start[slow], -batch.e2e[slow]))[:_SLOWEST]]
             found = [

@@ -52,17 +52,18 @@ def slo_evidence(
 ) -> list[SloEvidence]:
     """One for each SLO. With a `case`, of what would have been measured had the tester been on time."""
     found = []
-    for index, part in requests.parts.items():
+    for index, part in requests.judged.parts.items():
         totals, scenario = unpack(part.sums), slos.scenarios[index]
-        suspects = requests.suspects[requests.suspects["slo"] == index]
+        suspects = requests.suspects[requests.suspects["part"] == index]
         hung = suspects[suspects["hung"]]
         percentiles = slos.percentiles[index] if totals.ok or totals.cut_off or totals.timed_out else []
         evidence = SloEvidence(
             subject=Subject("scenario", scenario) if scenario else subject,
             slo=slos.slos[index],
             scenario=scenario,
+            has_own_slo=slos.slos[index] != slos.slos[0],
             ok=int(totals.ok),
-            failed=int(totals.failed - totals.tester_errors),
+            failed=int(totals.failed - totals.superseded - totals.tester_errors),
             dropped=int(totals.dropped),
             hung=len(hung),
             unfinished=int(totals.cut_off),

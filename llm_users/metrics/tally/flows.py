@@ -7,9 +7,10 @@ import numpy as np
 
 from llm_users.config import SLO
 from llm_users.datatypes.record import Flow
+from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.judge.conditions import judge_group
 from llm_users.metrics.judge.evidence import PercentileEvidence, SloEvidence, Subject
-from llm_users.metrics.stats.arrays import ratio
+from llm_users.metrics.stats.arrays import Floats, Mask, ratio
 from llm_users.metrics.stats.histogram import Histograms, samples_of
 from llm_users.metrics.stats.tails import tail_of
 from llm_users.metrics.summary import FlowGroup
@@ -45,10 +46,15 @@ class Flows:
         """By stage, with None for the whole run, and then by name."""
         self._over_time = defaultdict[str, Series](Series)
 
-    def add(self, flows: Sequence[Flow], began: float) -> None:
+    def add(self, flows: Sequence[Flow], run: RunInfo) -> None:
+        """A flow that is not judged counts only in the figures of an unjudged stage."""
         sorted_out = defaultdict[tuple[int | None, str], list[Flow]](list)
-        for flow in flows:
-            for stage in () if flow.warmup else {None, flow.stage}:
+        began, unjudged = run.start, run.unjudged_spans(self._slo.recovery)
+        for flow in (each for each in flows if not each.warmup):
+            stages = {None, flow.stage}
+            if flow.stage is not None and any(low <= flow.start - began < high for low, high in unjudged):
+                stages = set() if run.stages[flow.stage].judge else {flow.stage}
+            for stage in stages:
                 sorted_out[stage, self._names.kept(flow.name)].append(flow)
         for (stage, name), mine in sorted_out.items():
             counts = self._counts[stage][name]
@@ -66,6 +72,13 @@ class Flows:
             counts.errors.update(
                 self._error_names.kept(f.error or f.status) for f in mine if f.status == "failed"
             )
+
+    def for_outages(self, flows: Sequence[Flow], began: float) -> tuple[Floats, Mask]:
+        """The starts of those that came to an end or past a bound, and which of them missed."""
+        bound = min([self._limit, *(each.too_slow for each in self._percentiles)])
+        known = [f for f in flows if not f.warmup and (f.status != "cut_off" or f.flow_ms > bound)]
+        missed = [flow.status == "failed" or flow.flow_ms > bound for flow in known]
+        return np.array([flow.start - began for flow in known]), np.array(missed, bool)
 
     def figures(self, stage: int | None, begin: float, end: float, excused_ms: float) -> dict[str, FlowGroup]:
         """A flow has not hung unless it made no progress for longer than `excused_ms`."""

@@ -13,7 +13,7 @@ from llm_users.metrics.tally.totals import WIDTH, Totals, counts_of, unpack
 
 
 class Part:
-    """The requests of a group to which one SLO applies."""
+    """The requests of a group to which one SLO applies, or would if they were judged."""
 
     def __init__(self, parts: Iterable["Part"] = ()) -> None:
         self.histograms = Histograms(SERIES)
@@ -30,13 +30,13 @@ class GroupTally:
             index: Part(parts[index] for parts in found if index in parts)
             for index in {index for parts in found for index in parts}
         }
-        """By the index of their SLO."""
+        """By `Batch.part`."""
 
     def add(self, batch: Batch, which: Mask) -> None:
-        for index in set(batch.slo[which].tolist()):
+        for index in set(batch.part[which].tolist()):
             if index not in self.parts:
                 self.parts[index] = Part()
-            mine = which & (batch.slo == index)
+            mine = which & (batch.part == index)
             self.parts[index].histograms.add(batch.samples_of(mine & batch.measured))
             self.parts[index].sums += batch.totals[mine].sum(axis=0)
 
@@ -69,7 +69,7 @@ class Requests:
     """A group together with those of its requests that may have hung, once it is known which did."""
 
     def __init__(self, group: GroupTally, suspects: Suspects) -> None:
-        self.parts = dict(sorted(group.parts.items()))
+        self.parts, self._suspects = dict(sorted(group.parts.items())), suspects
         self.suspects = suspects[~suspects["warmup"]]
         self.hung = self.suspects[self.suspects["hung"]]
         self.hung_warmups = suspects[suspects["warmup"] & suspects["hung"]]
@@ -77,6 +77,15 @@ class Requests:
         self.totals.judged += int(self.hung["judgeable"].sum())
         self.giving = int(self.totals.giving + self.suspects["giving"].sum())
         self.counts = counts_of(self.totals, len(self.hung))
+
+    @cached_property
+    def judged(self) -> "Requests":
+        """Without those of an unjudged stage, and of the time to recover from it."""
+        if min(self.parts, default=0) >= 0:
+            return self
+        group = GroupTally()
+        group.parts = {index: part for index, part in self.parts.items() if index >= 0}
+        return Requests(group, self._suspects[self._suspects["part"] >= 0])
 
     @cached_property
     def histograms(self) -> Histograms:

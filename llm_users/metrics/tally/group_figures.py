@@ -78,6 +78,8 @@ def group_figures(
     totals = requests.totals
     metrics = {name: requests.histograms.stats(name) for name in METRICS} | estimates
     canaries, returned = int(totals.canaries), int(totals.canaries_back)
+    # Where none was judged, as in a spike, the SLO's figures still say how they fared.
+    of_slo = requests.judged.totals if requests.judged.parts else totals
     return Group(
         requests=requests.counts,
         error_rate=ratio(*failures_of(totals, requests.counts.hung)),
@@ -90,14 +92,14 @@ def group_figures(
         ),
         canary=Canaries(canaries, returned, ratio(returned, canaries)) if canaries else None,
         slo=RequestSlo(
-            **asdict(slo_figures(judged, slo, bounds, ratio(totals.good, totals.judged))),
+            **asdict(slo_figures(judged, slo, bounds, ratio(of_slo.good, of_slo.judged))),
             goodput_per_s=ratio(work.done_well, seconds),
             max_error_rate=slo.max_error_rate,
-            judged=int(totals.judged - totals.cut_off_within),
-            good=int(totals.good - totals.cut_off_within),
-            cut_off_within=int(totals.cut_off_within),
-            unjudged=int(totals.unjudged),
-            misses={name: int(count) for name, count in totals.misses.items()},
+            judged=int(of_slo.judged - of_slo.cut_off_within),
+            good=int(of_slo.good - of_slo.cut_off_within),
+            cut_off_within=int(of_slo.cut_off_within),
+            unjudged=int(of_slo.unjudged),
+            misses={name: int(count) for name, count in of_slo.misses.items()},
         ),
         checks=judged.checks,
     )

@@ -6,6 +6,7 @@ against start time. A server that queues shows it in TTFT, and one that lets its
 """
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def _fit(table: Floats) -> _Fit | None:
     return _Fit(line[0], math.sqrt(covariance[0, 0]), rows)
 
 
-class Growth:
+class _OfLoad:
     def __init__(self) -> None:
         self._slices = Slices(128)
         self._tables = self._slices.table(3), self._slices.table(3)
@@ -58,7 +59,7 @@ class Growth:
     def add(self, batch: Batch, which: Mask, began: float) -> None:
         starts = batch.start - began
         self._slices.reach(starts[which].max())
-        np.add.at(self._arrivals, self._slices.rows(starts[which]), 1.0)
+        np.add.at(self._arrivals, self._slices.rows(starts[which & ~batch.superseded]), 1.0)
         served = which & batch.measured & ~batch.failure
         kinds = (
             (batch.ttft, served & (batch.ttft >= 0)),
@@ -83,3 +84,19 @@ class Growth:
             arrived_per_s=tidy(arrived),
             served_per_s=tidy(arrived / (1 + max(fit.slope, 0))),
         )
+
+
+class Growth:
+    """The figures are the main load's. It cannot be kept up if a tenant's queue grows beside it, either."""
+
+    def __init__(self) -> None:
+        self._loads = defaultdict[int, _OfLoad](_OfLoad)
+
+    def add(self, batch: Batch, which: Mask, began: float) -> None:
+        for tenant in set(batch.tenant[which].tolist()):
+            self._loads[tenant].add(batch, which & (batch.tenant == tenant), began)
+
+    def figures(self) -> Queue:
+        queues = [self._loads[tenant].figures() for tenant in sorted(self._loads)] or [_OfLoad().figures()]
+        queues[0].growing = any(queue.growing for queue in queues) or queues[0].growing
+        return queues[0]

@@ -24,7 +24,7 @@ Cell = tuple[int, int]
 
 SUSPECT = np.dtype(
     [
-        *((name, np.intp) for name in (*DIMENSIONS, "slo")),
+        *((name, np.intp) for name in (*DIMENSIONS, "part")),
         *((name, np.float64) for name in ("start", "end", "waited", "silent", "textless")),
         *((name, bool) for name in ("streamed", "warmup", "abandoned", "judgeable", "hung", "giving")),
         ("sizes", np.float64, 2),
@@ -40,10 +40,11 @@ def suspects_of(batch: Batch, keys: dict[str, Ints], measured_from: float) -> Su
     first_wait = np.where(batch.streamed, batch.ttft, batch.e2e)
     ended_by_us = batch.cut_off | (batch.warmup & batch.timed_out & (batch.end > measured_from))
     which = (ended_by_us & (batch.textless >= SILENCE_MS)) | (outlasted & (first_wait >= SILENCE_MS))
+    which &= ~batch.superseded
     if not which.any():
         return np.zeros(0, SUSPECT)
     rows = np.zeros(len(batch.records), SUSPECT)
-    for name in ("slo", "start", "waited", "warmup", "abandoned", "judgeable", "sizes"):
+    for name in ("part", "start", "waited", "warmup", "abandoned", "judgeable", "sizes"):
         rows[name] = getattr(batch, name)
     for name in DIMENSIONS:
         rows[name] = keys[name]

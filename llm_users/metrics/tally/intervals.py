@@ -108,7 +108,7 @@ def intervals(
         np.bincount(slices.rows(each["start"]), minlength=slices.count)[rows]
         for each in (hung, hung[hung["judgeable"]])
     )
-    failed = totals.failed - totals.tester_errors + totals.dropped + hung_by_row
+    failed = totals.failed - totals.superseded - totals.tester_errors + totals.dropped + hung_by_row
     for name, share, parts, wholes in (
         ("error_rate", group.error_rate, failed, failed + totals.ok),
         ("attainment", group.slo.attainment, totals.good, totals.judged + more_judged),

@@ -7,7 +7,7 @@ from llm_users.config import Config
 from llm_users.datatypes.run_info import Phase, RunInfo
 from llm_users.metrics.summary import Stage
 from llm_users.metrics.tally.totals import Totals
-from llm_users.text.wording import load_of, load_of_window, plural
+from llm_users.text.wording import load_of, load_of_window, loads_of_tenants, plural
 
 _NOTABLE_STOPS = 0.05
 _SHORT_REPLIES = 0.8
@@ -57,6 +57,8 @@ def _of_run(config: Config, run: RunInfo, stages: Sequence[Stage], begin: float,
         words = plural(len(stages), "stage")
     elif load.rate is not None:
         words = load_of("rate", load.rate)
+    elif config.has_only_tenants:
+        words = loads_of_tenants(config.workload.tenants)
     elif config.plays_trace:
         words = "a trace"
     else:
@@ -72,6 +74,9 @@ def label_of_run(
     config: Config, run: RunInfo, stages: Sequence[Stage], totals: Totals[float], begin: float, end: float
 ) -> LoadLabel:
     label = _of_run(config, run, stages, begin, end)
+    if config.workload.tenants and not config.has_only_tenants:
+        beside = f" beside {loads_of_tenants(config.workload.tenants)}"
+        label = label._replace(load=label.load + beside, asked=label.asked + beside)
     if not replies_were_short(totals):
         return label
     got, asked = (tokens / totals.with_limit for tokens in (totals.tokens_answered, totals.tokens_asked))

@@ -4,7 +4,7 @@ A frozen server delays only the few requests of a closed loop that are open, so 
 Two things are kept, each in bounded memory: the times at which anything arrived, and the long waits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class SilenceTracker:
         last = np.where(batch.answered, batch.end, np.maximum(quiet_from, batch.last))
         self._hear(np.concatenate((first[heard], resumed)), np.concatenate((last[heard], paused)))
 
-        sent, never_ended = batch.start + batch.lag / 1000, batch.sent & ~batch.answered
+        sent, never_ended = batch.due + batch.lag / 1000, batch.sent & ~batch.answered
         begins = np.concatenate((sent[heard], paused, quiet_from[never_ended]))
         ends = np.concatenate((first[heard], resumed, batch.end[never_ended]))
         # Requests that are given up before any reply may together cover a long silence, one after another.
@@ -123,11 +123,16 @@ class SilenceTracker:
         return spans
 
 
-def silence_figures(spans: list[Span], begin: float, end: float) -> Silence:
+def silence_figures(spans: list[Span], begin: float, end: float, left_out: Sequence[Span] = ()) -> Silence:
+    """`left_out` are times that do not count, in their order."""
+    edges = np.clip([begin, *(edge for span in left_out for edge in span), end], begin, end).tolist()
+    counted = list(zip(edges[::2], edges[1::2], strict=True))
     inside = [
-        (min(high, end) - max(low, begin), max(low, begin))
+        (min(high, last) - max(low, first), max(low, first))
         for low, high in spans
-        if low < end and high > begin
+        for first, last in counted
+        if low < last and high > first and last > first
     ]
     total, (longest, at) = sum(seconds for seconds, _ in inside), max(inside, default=(0, None))
-    return Silence(tidy(total), tidy(longest), None if at is None else tidy(at), ratio(total, end - begin))
+    share = ratio(total, sum(last - first for first, last in counted))
+    return Silence(tidy(total), tidy(longest), None if at is None else tidy(at), share)

@@ -1,11 +1,13 @@
 """The requests and the work of one stage. A sweep's stage leaves out its start, until it has settled."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import astuple
 
-from llm_users.metrics.stats.arrays import Mask
+from llm_users.metrics.stats.arrays import Floats, Mask
 from llm_users.metrics.tally.batch import Batch
 from llm_users.metrics.tally.group import Breakdown, GroupTally, Part
 from llm_users.metrics.tally.growth import Growth
@@ -25,6 +27,7 @@ class StageTally:
         self.scenarios = Breakdown(self._whole)
         """Of all of the stage."""
         self._work = np.zeros((len(offsets), WORK_WIDTH))
+        self._work_of_scenarios = defaultdict[int, Floats](lambda: np.zeros(WORK_WIDTH))
 
     def add_requests(self, batch: Batch, which: Mask, begin: float) -> None:
         self.growth.add(batch, which, begin)
@@ -40,7 +43,16 @@ class StageTally:
         earliest, latest = batch.start.min(), batch.end.max()
         for index, work in enumerate(self._work):
             if edges[index] <= latest and earliest < edges[index + 1]:
-                work += np.sum(astuple(batch.work_between(edges[index], edges[index + 1])), axis=1)
+                done = np.array(astuple(batch.work_between(edges[index], edges[index + 1])))
+                work += done.sum(axis=1)
+                for scenario in set(batch.scenario.tolist()):
+                    self._work_of_scenarios[scenario] += done[:, batch.scenario == scenario].sum(axis=1)
+
+    def work_of(self, scenarios: Iterable[int]) -> Work[float]:
+        """In all of the stage."""
+        return Work(
+            *sum((self._work_of_scenarios[each] for each in scenarios), np.zeros(WORK_WIDTH)).tolist()
+        )
 
     def since(self, index: int) -> tuple[GroupTally, Work[float]]:
         """The requests and the work from one of the offsets on."""

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+import numpy as np
 from msgspec import convert
 from msgspec.structs import asdict, replace
 
@@ -11,8 +12,8 @@ from llm_users.datatypes.figures import LATENCIES
 from llm_users.datatypes.record import Record
 from llm_users.metrics.answers.cost import cost_of
 from llm_users.metrics.answers.sweep import sweep_of
-from llm_users.metrics.checks import Check, Scope
-from llm_users.metrics.judge import conditions, kept
+from llm_users.metrics.checks import Check, Outcome, Scope, reasons_of
+from llm_users.metrics.judge import conditions, kept, recovery
 from llm_users.metrics.judge.conditions import Judged
 from llm_users.metrics.judge.evidence import RUN, SloEvidence, Subject, TesterEvidence, WindowEvidence
 from llm_users.metrics.judge.tester import judge_tester
@@ -23,8 +24,10 @@ from llm_users.metrics.summary import (
     DEFINITIONS,
     FORMAT,
     UNCORRECTED,
+    Attempts,
     Counts,
     ErrorGroup,
+    FlowGroup,
     Generator,
     Group,
     Missing,
@@ -49,7 +52,7 @@ from llm_users.metrics.tally.batch import ON_TIME
 from llm_users.metrics.tally.collector import Collector
 from llm_users.metrics.tally.columns import SILENCE_MS
 from llm_users.metrics.tally.details import commonest
-from llm_users.metrics.tally.group import Breakdown, Requests
+from llm_users.metrics.tally.group import Breakdown, GroupTally, Requests
 from llm_users.metrics.tally.group_figures import group_figures, token_figures
 from llm_users.metrics.tally.hung import Suspects
 from llm_users.metrics.tally.intervals import intervals, latency_intervals
@@ -63,6 +66,11 @@ from llm_users.metrics.tally.warnings import warnings, why_no_gaps
 
 def _tails(group: Group, requests: Requests) -> Tails:
     return {name: tail_of(requests.histograms, name) for name in LATENCIES if group.metrics[name]}
+
+
+def _remove_checks(*groups: Group | FlowGroup) -> None:
+    for group in groups:
+        group.checks, group.slo = [], replace(group.slo, met=None, undecided=False, reasons=[])
 
 
 class Tally(Collector):
@@ -105,14 +113,14 @@ class Tally(Collector):
         split = self._split(self._stage(index).scenarios, "scenario", suspects[suspects["stage"] == index])
         return [
             check
-            for name, requests in (split.items() if len(self.config.workload.scenarios) > 1 else ())
+            for name, requests in (split.items() if len(self.config.sent_scenarios) > 1 else ())
             for subject in [Subject("scenario", name)]
             for check in conditions.judge_group(subject, self._evidence(subject, requests)).checks
         ]
 
     def is_hung(self, record: Record) -> bool:
         """Ask once all records have been added."""
-        waited = max(record.e2e_ms or 0, record.silent_ms or 0)
+        waited = max(record.e2e_ms or 0, (record.silent_ms or 0) + record.retry_wait_ms)
         return record.status == "cut_off" and (record.start - self.run.start, waited) in self._hung
 
     @cached_property
@@ -165,7 +173,9 @@ class Tally(Collector):
         stage: int | None,
     ) -> Window:
         """Its checks are those of the SLO's terms alone."""
-        (begin, end), silence = span, silence_figures(silent, *span)
+        (begin, end), is_judged = span, stage is None or self.run.stages[stage].judge
+        unjudged = self.run.unjudged_spans(self.config.slo.recovery) if is_judged else []
+        silence = silence_figures(silent, *span, unjudged)
         flows_from = begin if stage is None else self._span_of(stage)[0]
         # A flow may wait for a large request, which is judged by its size.
         excused_ms = requests.suspects["textless"][~requests.suspects["hung"]].max(initial=0) + SILENCE_MS / 2
@@ -192,7 +202,7 @@ class Tally(Collector):
                 undrawn=[
                     each.name
                     for each in self.config.workload.scenarios
-                    if each.slo and not (each.name in scenarios and scenarios[each.name].counts.sent)
+                    if each.slo and not (each.name in scenarios and scenarios[each.name].judged.counts.sent)
                 ],
                 new_prompts_cut=self._new_prompts_cut > 0,
                 leaks=leaks.total() if stage is None else leaks[stage],
@@ -219,7 +229,7 @@ class Tally(Collector):
     def _queue(self, stage: int | None) -> Queue | None:
         if stage is not None:
             return self._stage(stage).growth.figures()
-        return self._growth.figures() if self.config.load.rate and not self.run.stages else None
+        return self._growth.figures() if self._has_steady_rate else None
 
     def _stage_figures(
         self, index: int, until: float, suspects: Suspects, silent: list[Span]
@@ -252,9 +262,35 @@ class Tally(Collector):
             start_s=tidy(begin),
             duration_s=tidy(end - begin),
             settling=settling,
+            judge=phase.judge,
+            main_load=self._main_load(index, its, end - began) if self._slos.tenants else None,
         )
         stage.checks = conditions.judge_stage(stage, window.checks, requests.giving)
+        if not phase.judge:
+            _remove_checks(stage, *stage.flows.values())
         return stage, requests
+
+    def _main_load(self, index: int, suspects: Suspects, seconds: float) -> Group:
+        tally, numbers = self._stage(index), self._scenario_names.numbers
+        own = [number for name, number in numbers.items() if name not in self._slos.tenants]
+        group = GroupTally(each for number, each in tally.scenarios.groups.items() if number in own)
+        requests = Requests(group, suspects[np.isin(suspects["scenario"], own)])
+        return self._group(requests, tally.work_of(own), seconds, Judged([], []), stage=index)
+
+    def _scenarios_of(self, stage: Stage, suspects: Suspects) -> dict[str, Group]:
+        tally, found = self._stage(stage.index), {}
+        seconds = stage.duration_s + (stage.settling.seconds if stage.settling else 0)
+        split = self._split(tally.scenarios, "scenario", suspects[suspects["stage"] == stage.index])
+        for name, requests in split.items():
+            subject, number = Subject("scenario", name), self._scenario_names.numbers[name]
+            judged = conditions.judge_group(subject, self._evidence(subject, requests))
+            work, slo = tally.work_of([number]), self._slos.index.get(name, 0)
+            found[name] = self._group(
+                requests, work, seconds, judged, slo, stage=stage.index, scenario=number
+            )
+            if not stage.judge:
+                _remove_checks(found[name])
+        return found
 
     def _split(self, breakdown: Breakdown, scope: Scope, suspects: Suspects) -> dict[str, Requests]:
         """The scenarios, turns or URLs that had requests, by name and in the order of the reports."""
@@ -325,11 +361,13 @@ class Tally(Collector):
         groups = {scope: self._groups(scope, split, (begin, end)) for scope, split in splits.items()}
         window = self._window(RUN, requests, splits["scenario"], totals.work, (begin, end), silent, None)
         self._add_uncertainty(window, requests, requests.hung, begin, end)
-        stages = []
+        stages, judged = [], []
         for index in range(len(run.stages)):
             stage, its = self._stage_figures(index, end, suspects, silent)
             self._add_uncertainty(stage, its, requests.hung, stage.start_s, stage.start_s + stage.duration_s)
+            stage.scenarios = self._scenarios_of(stage, suspects) if len(groups["scenario"]) > 1 else {}
             stages.append(stage)
+            judged.append(int(its.judged.totals.judged))
         label = label_of_run(config, run, stages, totals, begin, end)
         window = replace(
             window,
@@ -384,9 +422,19 @@ class Tally(Collector):
             scenarios=groups["scenario"],
             turns=[Turn(**asdict(group), turn=int(turn)) for turn, group in groups["turn"].items()],
             urls=groups["url"],
+            attempts=Attempts(tidy(counts.sent / counts.begun), self._details.most_attempts)
+            if (counts := requests.counts).begun > 0
+            else None,
+            outages=self._outages.found(),
         )
+        for spike in recovery.spikes(summary):
+            spike.recovery_s = recovery.seconds_to_recover(spike, summary, config.slo.recovery)
+        recovered = list(recovery.recovery(summary, config.slo.recovery, judged))
+        if not Outcome(recovered).passed:
+            reasons = [*reasons_of(recovered), *summary.slo.reasons]
+            summary.slo = replace(summary.slo, met=False, undecided=False, reasons=reasons)
         summary.checks = [
-            *conditions.judge_run(summary, window.checks, requests.giving),
+            *conditions.judge_run(summary, [*window.checks, *recovered], requests.giving),
             *conditions.missed_in_stages(summary, config.load.sweep),
         ]
         summary.warnings = list(

@@ -106,6 +106,8 @@ class Timeline:
         self.sums = slices.table(len(LATENCIES))
         self.fates = slices.table(FATES_WIDTH)
         self.tokens_in, self.completed = slices.table(), slices.table()
+        self.sent, self.retries = slices.table(), slices.table()
+        """Attempts, by when each was due."""
         self._fine = Slices(slices.count * _FINER)
         self._fine.width /= _FINER
         self._tokens_out = self._fine.table()
@@ -129,19 +131,22 @@ class Timeline:
         starts, ends = slices.rows(batch.start), slices.rows(batch.end)
         add_latencies(batch, self.counts, self.sums, starts, batch.measured)
         add_rows(self.fates, starts, batch.totals[:, FATES])
+        dues = slices.rows(batch.due)
+        np.add.at(self.sent, dues[batch.sent], 1.0)
+        np.add.at(self.retries, dues[batch.column("attempt") > 1], 1.0)
         np.add.at(self.completed, ends[batch.ok], 1.0)
         each = batch.tokens_out / (batch.gap_counts + 1)  # Tokens are shared evenly over a reply's events.
         np.add.at(self.tokens_in, slices.rows(batch.first), batch.tokens_in)
         np.add.at(self._tokens_out, fine.rows(batch.first), each)
         np.add.at(self._tokens_out, fine.rows(batch.gap_ends), np.repeat(each, batch.gap_counts))
-        for sign, where, when in ((1.0, starts, batch.start), (-1.0, ends, batch.end)):
+        for sign, where, when in ((1.0, dues, batch.due), (-1.0, ends, batch.end)):
             np.add.at(self.opened, where, sign)
             np.add.at(self.opened_at, where, sign * when)
         for index, name in errors:
             if batch.measured[index]:
                 if name not in self.errors:
                     self.errors[name] = slices.table()
-                self.errors[name][starts[index]] += 1
+                self.errors[name][dues[index]] += 1
 
 
 class Series:

@@ -42,6 +42,7 @@ class Fates(Struct, Generic[T]):
     failed: T
     cut_off: T
     dropped: T
+    superseded: T
     tester_errors: T
     touched: T
     judged: T
@@ -131,10 +132,11 @@ def unpack(sums: Floats) -> Totals[float]:
 
 def counts_of(fates: Fates[float], hung: int = 0) -> Counts:
     ok, failed, cut_off = int(fates.ok), int(fates.failed), int(fates.cut_off)
-    return Counts(ok + failed + cut_off, ok, failed, cut_off, int(fates.warmup), int(fates.dropped), hung)
+    warmup, dropped, superseded = int(fates.warmup), int(fates.dropped), int(fates.superseded)
+    return Counts(ok + failed + cut_off, ok, failed, cut_off, warmup, dropped, hung, superseded)
 
 
 def failures_of(fates: Fates[float], hung: int = 0) -> tuple[float, float]:
     """The server's failures, and the requests of which the error rate is a share."""
-    failed = fates.failed - fates.tester_errors + fates.dropped + hung
+    failed = fates.failed - fates.superseded - fates.tester_errors + fates.dropped + hung
     return failed, failed + fates.ok

@@ -183,6 +183,7 @@ class Master:
         if shape := self._environment.shape_class:
             logger.info("%s sets the load, in place of the config's `load`.", type(shape).__name__)
         uses_workload = any(not each._has_tasks() and each.workload is None for each in self._classes)
+        uses_workload |= any(config.workload.tenants for config in configs.values())
         run = Run(prepare(configs, uses_workload, life, checks), life, self._fleet)
         run.wait_for_workers()
         for each in self._classes:

@@ -82,7 +82,7 @@ class FirstReplies:
             for each in ended:
                 if not each.warmup and each.start < measured_from - _ROUNDING:
                     each.warmup, each.stage = True, None
-                    uncounted += isinstance(each, Record)
+                    uncounted += isinstance(each, Record) and not each.superseded
         return batches, uncounted
 
     def problem(self, is_final: bool) -> InputError | None:

@@ -40,6 +40,7 @@ class LoadController:
         """A search begins with a warm-up of one user, whose replies tell it where to start."""
         self._users: float | None = math.nan
         """The number that the schedule last asked for: None in an open loop, NaN in a ramp or a shape."""
+        self._has_tenants = bool(run.config.workload.tenants)
         self._workers: set[str] = set()
         self._warned_of_mix = False
         self._last_step_check = 0.0
@@ -55,7 +56,8 @@ class LoadController:
             self._set_users(first.users, 0 if ramps else self._load.ramp)
 
     def build_schedule(self) -> None:
-        self._schedule.start = round(self._run.now() + (_LEAD if self._first.users is None else 0), 6)
+        is_timed = self._first.users is None or self._has_tenants
+        self._schedule.start = round(self._run.now() + _LEAD * is_timed, 6)
         self._plan_from(self._schedule.start)
         self._workers = {worker.id for worker in self._run.workers.working}
         if self._shape:
@@ -86,7 +88,10 @@ class LoadController:
                 self._life.fail(self._never_ready())
         if self._life.ending and self._pacing_since is not None:
             schedule.measured_from = now
-        if self._life.ending in (Ending.REQUESTS, Ending.WORKLOAD) and now < schedule.end:
+        all_ended = self._life.ending is Ending.REQUESTS or (
+            self._life.ending is Ending.WORKLOAD and not self._has_tenants
+        )
+        if all_ended and now < schedule.end:
             schedule.measured_to = None  # The last reply ends the measured time.
         elif not self.search:
             schedule.measured_to = min(max(now, schedule.measured_from), schedule.end)
@@ -148,7 +153,8 @@ class LoadController:
         self._wait_out_503s()
         left = workers.budget.left if workers.budget else None
         out_of_work = self._users_are_done() or run.dealer.done
-        self._life.observe(len(working), run.in_flight + run.first_replies.undecided, left, out_of_work)
+        in_flight = 0 if out_of_work and self._has_tenants else run.in_flight  # Tenants never run out.
+        self._life.observe(len(working), in_flight + run.first_replies.undecided, left, out_of_work)
 
     def _wait_out_503s(self) -> None:
         """While a server that is loading answers 503, the run stays in a warm-up. Then it starts afresh."""

@@ -131,4 +131,6 @@ def prepare(
     written = next(iter(configs.values()))  # A model that was only found must not replace a trace's own.
     source = off_loop(lambda: Source(written, tokenizer, *limits.pop(MAIN_TARGET, (None, None)), limits))
     next(iter(setups.values())).corpora = source.corpora
+    if source.names_models:  # Nor may it when the stored config is run again.
+        config = config.model_copy(update={"target": written.target})
     return Prepared(config, setups, tokenizer, source, salt, checks.warnings + list(tokenizer.warnings))

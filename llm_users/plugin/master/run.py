@@ -53,7 +53,7 @@ class Run:
             lambda to, message: fleet.link.send(number, message, to), self.config.load.requests
         )
         draw = _LOCAL_DRAW if fleet.link.local else _MASTER_DRAW
-        self.dealer = Dealer(self.config, prepared.source, self.workers, draw)
+        self.dealer = Dealer(self.config, prepared.source, self.workers, draw, prepared.source.tenants)
         self.schedule = Schedule()
         self.running = False
         """From the start of the load until the results are written."""
@@ -190,6 +190,8 @@ class Run:
         self.schedule.workers = max(len(self.workers.working), 1)
         self.workers.renew_leases()
         self.workers.tell_all(self.schedule)
+        if users := {each.name: each.users for each in self.config.workload.tenants if each.users}:
+            self.workers.share_tenants(users)
         self._jobs_wanted.set()
         self.scrapers.follow(self.schedule)
         self.results.save(self._warnings)
@@ -285,7 +287,7 @@ class Run:
         self.workers.note(worker, report, self.now())
         if not self.running:
             return
-        if report.jobs.takers or self.workers.budget:
+        if report.jobs.takers or report.tenant_jobs or self.workers.budget:
             self._jobs_wanted.set()
         self.tokens_arrived += report.tokens
         self.first_replies.add(report.batch, report.tokens, self.now())
@@ -297,7 +299,10 @@ class Run:
             self.workers.budget.total += uncounted
         for batch in batches:
             self.results.add(batch)
-            self.first_records += batch.records[: _FIRST_RECORDS - len(self.first_records)]
+            if (room := _FIRST_RECORDS - len(self.first_records)) > 0:
+                tenants = self._prepared.source.tenants
+                own = [each for each in batch.records if not (each.scenario in tenants or each.superseded)]
+                self.first_records += own[:room]
         self._check_refusals(is_final=at_end)
 
     def _check_refusals(self, is_final: bool) -> None:

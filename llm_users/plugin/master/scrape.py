@@ -123,7 +123,7 @@ class Scrapers:
         self._greenlets.join()
 
     def _server(self, replica: Target, url: str) -> _Scraper:
-        models = [replica.model, *(scenario.model for scenario in self._config.workload.scenarios)]
+        models = [replica.model, *(name for each in self._config.workload.scenarios for name in each.models)]
         parser = MetricsParser(not replica.description.streams, list(filter(None, models)))
         gpus = GpuParser()
         is_first = True

@@ -17,12 +17,14 @@ _RARE = 1e-3
 def check_stated_limits(config: Config, servers: dict[str, ServerInfo], uses_workload: bool) -> Iterator[str]:
     """Gives warnings. Raises InputError where requests are sure to be refused."""
     scenarios = resolve_scenarios(config) if uses_workload else []
-    all_weights = sum(each.weight for each in scenarios)
+    all_weights = sum(each.weight for each in scenarios if not each.is_tenant)
     for name, server in servers.items():
         own = [each for each in scenarios if (each.target or MAIN_TARGET) == name]
-        share = sum(each.weight for each in own) / all_weights if scenarios else name == MAIN_TARGET
+        weight = sum(each.weight for each in own if not each.is_tenant)
+        share = weight / all_weights if all_weights else name == MAIN_TARGET
+        users = round(share * config.load.peak_users) + sum(each.users or 0 for each in own)
         who = f"The server of targets.{name}" if name else "The server"
-        if server.max_requests and (users := round(share * config.load.peak_users)) > server.max_requests:
+        if server.max_requests and users > server.max_requests:
             yield (
                 f"{who} takes {server.max_requests:,} requests at once (max_concurrent_requests) and refuses "
                 f"the rest, but gets up to {users:,} users. Raise its --max-concurrent-requests, "

@@ -4,7 +4,7 @@ import math
 
 from llm_users.plugin.master.lifecycle import Lifecycle, State, Status
 from llm_users.plugin.master.run import Run
-from llm_users.text.wording import load_of, load_of_window
+from llm_users.text.wording import load_of, load_of_window, loads_of_tenants
 
 
 def status_of(life: Lifecycle, run: Run | None) -> Status:
@@ -18,6 +18,8 @@ def status_of(life: Lifecycle, run: Run | None) -> Status:
     load = None if phase is None else load_of_window(phase)
     if run.info.shape:
         load, phase = f"the shape {run.info.shape}", None
+    elif phase and run.config.has_only_tenants:
+        load, phase = loads_of_tenants(run.config.workload.tenants), None
     elif phase and phase.closed_loop and phase.stage is None and run.users:
         load = load_of("users", run.users)
     ends = {

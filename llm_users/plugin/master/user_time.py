@@ -18,7 +18,8 @@ class UserClock:
         """Call several times a second. The users' present state is taken to have held since the last call."""
         run, now = self._run, self._run.now()
         phase, since, self._last_tick = run.schedule.phase_at(now), self._last_tick, now
-        if not phase or not phase.closed_loop or now <= run.schedule.measured_from:
+        has_users = phase and (phase.closed_loop or any(each.users for each in run.config.workload.tenants))
+        if not phase or not has_users or now <= run.schedule.measured_from:
             return
         seconds, times = now - max(since, phase.start, run.schedule.measured_from), run.info.user_time
         if not times or times[-1].stage != phase.stage:
@@ -34,8 +35,11 @@ class UserClock:
             started = running + sum(len(each.stopped) for each in users)
             missing, time.reached = max(planned - started, 0), min(math.ceil(planned), started)
         time.seconds += seconds
-        time.planned_s += seconds * (missing + sum(each.active for each in users))
+        active = sum(each.active * phase.closed_loop + each.of_tenants for each in users)
+        time.planned_s += seconds * (missing + active)
         time.unstarted_s += seconds * missing
-        for each in users:
+        unjudged = run.info.unjudged_spans(run.config.slo.recovery)
+        is_recovering = phase.judge and any(begin <= now - run.info.start < end for begin, end in unjudged)
+        for each in () if is_recovering else users:
             for failure, count in each.held.items():
                 time.held_s[failure] = time.held_s.get(failure, 0) + seconds * count

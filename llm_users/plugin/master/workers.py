@@ -1,12 +1,14 @@
 """The master's view of the workers in one run. No I/O."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from llm_users.datatypes.run_info import WorkerInfo
 from llm_users.plugin.budget import Budget, Lease
-from llm_users.plugin.messages import LOCAL, Ready, Report, ToWorker
+from llm_users.plugin.messages import LOCAL, Ready, Report, TenantShare, ToWorker
 
 _SILENT_AFTER = 1.0
 """A worker that is silent for this many seconds gets no more jobs, well before Locust marks it missing."""
@@ -32,6 +34,9 @@ class WorkerState:
     timed: int = 0
     """Jobs with a time dealt to it so far; the first `warm_up` of them are not measured."""
     warm_up: int = 0
+    timed_by_main_load: int = 0
+    """What `timed` was after the latest job of the main load."""
+    queued_for_tenants: Counter[str] = field(default_factory=Counter)
     pace: float = 0.0
     """About how many requests it has started in the last half second."""
     _cpu_seconds_measured: float = 0.0
@@ -125,6 +130,16 @@ class Workers:
 
     def _listening(self) -> list[WorkerState]:
         return [worker for worker in self.all.values() if worker.prepared and not worker.report.last]
+
+    def share_tenants(self, users: Mapping[str, int]) -> None:
+        """Deal each tenant's users out in turn, going on from the worker at which the last tenant's ended."""
+        workers = [worker for worker in self._listening() if worker.connected and not worker.report.leaving]
+        shares = [TenantShare({name: [] for name in users}) for _ in workers]
+        places = ((name, at / count) for name, count in users.items() for at in range(count))
+        for share, (name, place) in zip(cycle(shares), places):
+            share.places[name].append(place)
+        for worker, share in zip(workers, shares, strict=True):
+            self.tell(worker, share)
 
     def renew_leases(self) -> None:
         for worker in self._listening():

@@ -143,8 +143,7 @@ def api_can_use(name: str, config: Config, api: str) -> bool:
     """Whether the field means anything once the config's own target speaks `api`."""
     section, _, rest = FIELDS[name].key.partition(".")
     own = config.target.model_copy(update={"api": api})
-    scenarios = config.workload.scenarios
-    targets = [config.targets[each.target] if each.target else own for each in scenarios] or [own]
+    targets = [config.targets[each.target] if each.target else own for each in config.sent_scenarios]
     if section == "slo":
         return any(why_unmeasurable(target, rest) is None for target in (own, *config.targets.values()))
     return section != "workload" or any(can_use(target, rest.partition(".")[0]) for target in targets)
@@ -154,9 +153,9 @@ def set_elsewhere(name: str, config: Config) -> str | None:
     """The part of the config that would win over the field."""
     section, _, rest = FIELDS[name].key.partition(".")
     key, workload = rest.partition(".")[0], config.workload
-    scenarios = workload.scenarios
+    scenarios = config.sent_scenarios
     if name == "llm_model":
-        return "scenarios" if scenarios and all(each.model or each.target for each in scenarios) else None
+        return "scenarios" if all(each.model or each.target for each in scenarios) else None
     if section != "workload":
         return None
     if any(

@@ -10,7 +10,7 @@ from llm_users.config.load import DEFAULT_DURATION
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings
 from llm_users.plugin.ui.fields import split_sweep, to_text
-from llm_users.text.wording import duration, load_of, plural
+from llm_users.text.wording import duration, load_of, loads_of_tenants, plural
 
 COMMON = ("user_count", "spawn_rate", "run_time")
 """Locust's own fields, which a shape may read."""
@@ -20,6 +20,7 @@ _FIELDS = {
     "rate": ("llm_rate", "run_time", "llm_warmup", "llm_requests"),
     "stages": ("llm_warmup", "llm_requests"),
     "trace": ("run_time", "llm_warmup", "llm_requests"),
+    "tenants": ("run_time", "llm_warmup", "llm_requests"),
     "search": ("llm_warmup",),
     "shape": ("llm_warmup",),
 }
@@ -40,6 +41,8 @@ def choices(config: Config, shape: Any) -> dict[str, str]:
         found["stages"] = "The config's stages"
     if config.workload.trace:
         found["trace"] = "The trace's times"
+    if config.has_only_tenants:
+        found["tenants"] = "The scenarios' own loads"
     return found | ({"search": "The config's search"} if config.search else {})
 
 
@@ -52,6 +55,8 @@ def shown(config: Config, given: Settings, texts: Mapping[str, str]) -> dict[str
         choice = "rate"
     elif texts["user_count"] or given.users:
         choice = "users"
+    elif config.has_only_tenants:
+        choice = "tenants"
     else:
         choice = "trace" if config.plays_trace else "search" if config.search else "users"
     users = given.users or load.users or 1
@@ -121,12 +126,16 @@ def plan(config: Config, choice: str) -> str:
         what += f", or until {plural(load.requests, 'request')}" if load.requests else ""
     else:
         what = load_of("rate", load.rate) if load.rate else "The trace, at its recorded times,"
-        if load.users:
+        if config.has_only_tenants:
+            what = loads_of_tenants(config.workload.tenants)
+        elif load.users:
             what = load_of("users", load.users) + f", started over {duration(load.ramp)}," * (load.ramp > 1)
         ends = [duration(load.duration)] if load.duration else []
         ends += [plural(load.requests, "request")] if load.requests else []
         until = "to its end" if config.plays_trace else "until Stop"
         what += f" for {' or '.join(ends)}" if ends else f" {until}"
+    if config.workload.tenants and not config.has_only_tenants:
+        what += f", beside {loads_of_tenants(config.workload.tenants)}"
     return what + (f", after a warm-up of {duration(load.warmup)}." if load.warmup else ".")
 
 

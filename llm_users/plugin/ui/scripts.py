@@ -14,6 +14,9 @@ from llm_users.plugin.ui.form import FilledForm
 from llm_users.plugin.ui.load_choice import COMMON
 from llm_users.text.wording import duration
 
+_KEYS = {"trace": "workload.trace", "tenants": "workload.scenarios", "search": "search"}
+"""The key that a config needs for a choice of load, where it is not in `load`."""
+
 
 def read_post(
     posted: Mapping[str, str], fill: Callable[[Mapping[str, str]], FilledForm], shown: FilledForm
@@ -40,7 +43,7 @@ def read_post(
         elif name not in COMMON:
             raise InputError(f"{name} was given, but this config and API have no use for it. Leave it out.")
         elif choice != "shape":
-            key = {"trace": "workload.trace", "search": "search"}.get(choice, f"load.{choice}")
+            key = _KEYS.get(choice, f"load.{choice}")
             raise InputError(
                 f"{name} was given, but {key} sets the load. Leave it out, or post llm_load=users."
             )

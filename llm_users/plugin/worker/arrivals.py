@@ -48,21 +48,19 @@ class Arrivals:
     def __init__(self, environment: Environment, sender: Sender) -> None:
         self._environment, self._sender = environment, sender
         self._heap: list[tuple[float, int, Arrival]] = []
-        self._received = 0
+        self.received = 0
         self._added = Event()
         self._stopping = False
         self._users: list[Any] = []
         self.pending: set[Arrival] = set()
         """The arrivals whose first request has not been sent yet."""
+        self.running: set[Arrival] = set()
+        """Those of the main load that have not ended."""
         self.greenlets: set[Any] = set()
 
     @property
     def arrived(self) -> int:
-        return self._received - len(self.pending)
-
-    @property
-    def running(self) -> int:
-        return len(self._heap) + len(self.greenlets)
+        return self.received - len(self.pending)
 
     @property
     def on_schedule(self) -> bool:
@@ -79,23 +77,26 @@ class Arrivals:
     def add(self, job: Job) -> None:
         assert job.at is not None
         arrival = Arrival(job, self._sender.schedule.start + job.at)
-        self._received += 1
+        self.received += 1
         self.pending.add(arrival)
-        heapq.heappush(self._heap, (arrival.due, self._received, arrival))
+        if not job.of_tenant:
+            self.running.add(arrival)
+        heapq.heappush(self._heap, (arrival.due, self.received, arrival))
         if self._heap[0][2] is arrival:
             self._added.set()
 
     def give_up(self) -> None:
-        self.pending.difference_update(arrival for _, _, arrival in self._heap)
+        for known in (self.pending, self.running):
+            known.difference_update(arrival for _, _, arrival in self._heap)
         self._heap.clear()
 
     def set_up(self, classes: Sequence[Any]) -> None:
         self._users = [each(self._environment) for each in classes]
         for user in self._users:
-            self._guarded(user, user._set_up_for_arrivals)
+            self.guarded(user, user._set_up_for_arrivals)
 
-    def serve(self) -> None:
-        """Start each arrival shortly before it is due, until killed."""
+    def serve(self, tenant: Any) -> None:
+        """Start each arrival shortly before it is due, until killed. `tenant` serves those of tenants."""
         heap, users, weights = self._heap, self._users, [user.weight or 1 for user in self._users]
         while True:
             horizon = self._sender.now() + AHEAD
@@ -104,27 +105,31 @@ class Arrivals:
                     self._added.clear()
                     self._added.wait(max(heap[0][0] - horizon, 0) if heap else None)
                     break
-                user = users[0] if len(users) == 1 else random.choices(users, weights)[0]
+                if (arrival := heapq.heappop(heap)[2]).job.of_tenant:
+                    user = tenant
+                else:
+                    user = users[0] if len(users) == 1 else random.choices(users, weights)[0]
                 # A user's own code gets a new greenlet, so that its greenlet-locals start empty.
                 start = self._sender.greenlets.start if user._runs_workload else gevent.spawn
-                self.greenlets.add(start(self._serve_one, user, heapq.heappop(heap)[2]))
+                self.greenlets.add(start(self._serve_one, user, arrival))
             else:
                 yield_to_loop()
 
     def close(self) -> None:
         gevent.killall(list(self.greenlets), block=False)
         for user in self._users:
-            self._guarded(user, user.on_stop)
+            self.guarded(user, user.on_stop)
 
     def _serve_one(self, user: Any, arrival: Arrival) -> None:
         try:
             poller().catch_up()
-            self._guarded(user, user._arrive, arrival)
+            self.guarded(user, user._arrive, arrival)
         finally:
             self.pending.discard(arrival)
+            self.running.discard(arrival)
             self.greenlets.discard(gevent.getcurrent())
 
-    def _guarded(self, user: Any, work: Callable[..., None], *args: object) -> None:
+    def guarded(self, user: Any, work: Callable[..., None], *args: object) -> None:
         """Treat an exception as Locust treats one in a task."""
         environment = self._environment
         try:

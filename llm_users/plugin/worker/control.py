@@ -31,12 +31,14 @@ from llm_users.plugin.messages import (
     Prepare,
     Ready,
     Reset,
+    TenantShare,
     ToMaster,
     ToWorker,
 )
 from llm_users.plugin.scrubbing import hide_secrets_of, scrub, scrubbed_error
 from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.run import WorkerRun
+from llm_users.plugin.worker.tenants import TenantUser, TenantUsers
 from llm_users.plugin.worker.user_tracker import UserTracker
 from llm_users.workload import load_tokenizer, unpack_tokenizer
 
@@ -103,7 +105,9 @@ class Worker:
             self._runner.stats.reset_all()
         elif number == self._number and isinstance(message, Pong):
             self._pongs.put((monotonic() - message.sent, message))
-        elif number == self._number and self._run and not isinstance(message, Pong):
+        elif number == self._number and self._run and isinstance(message, TenantShare):
+            self._tenants.hold(message.places)
+        elif number == self._number and self._run and not isinstance(message, Pong | TenantShare):
             self._run.handle(message)
 
     def _spawn(self, work: Callable[..., None], *args: Any) -> None:
@@ -129,10 +133,11 @@ class Worker:
                 key = error.key if isinstance(error, InputError) else ""
                 self._send(Ready(problem=str(error), problem_key=key))
                 return
-            self._run = run
+            self._run, self._tenants = run, TenantUsers(self._environment, run, self._spawn)
             for each in classes:
                 each.host = run.endpoints[each.__name__].config.target.url  # As on the master.
-            self._spawn(run.serve_arrivals, classes, self._started)
+            tenant = TenantUser(self._environment, run, closed_loop=False)
+            self._spawn(run.serve_arrivals, classes, tenant, self._started)
             system.tune_garbage_collector()
             self._ready.set()
             self._send(Ready(warnings=warnings, reader=READER))

@@ -4,9 +4,12 @@ import tempfile
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 from llm_users.clients import Client
-from llm_users.config import Config
+from llm_users.clients.api import Adapter
+from llm_users.config import Config, Scenario
+from llm_users.config.secrets import as_scenario, credentials
 from llm_users.datatypes.conversation import Conversation
 from llm_users.datatypes.request import Request
 from llm_users.errors import InputError
@@ -23,7 +26,8 @@ _PREPARED_AHEAD = 15
 class Endpoint:
     def __init__(self, setup: Setup, tokenizer: Tokenizer, corpora: dict[str, Corpus], scratch: Path) -> None:
         self.config = config = Config.model_validate(setup.config)
-        self.writer, self.checker = Writer(config, tokenizer, yield_to_loop, corpora), Checker(config)
+        self.writer = Writer(config, tokenizer, yield_to_loop, corpora, self._headers_of)
+        self.checker = Checker(config)
         self._prepared: dict[int, tuple[Job, Conversation]] = {}
         self.scrub = scrubber_for(config)
         self.clients: dict[str, Client] = {}
@@ -33,6 +37,12 @@ class Endpoint:
                     file.write(setup.ca_texts[name])
                 target = target.model_copy(update={"ca_file": file.name})
             self.clients[name] = Client(target, setup.servers[name], tokenizer.count, tokenizer.exact)
+
+    def _headers_of(self, scenario: Scenario) -> dict[str, str] | None:
+        if not (scenario.headers or scenario.api_key_env):
+            return None
+        target = as_scenario(self.config.target_of(scenario), scenario)
+        return credentials(target).headers | cast(Adapter, target.description).headers(target)
 
     def conversation(self, job: Job, queued: Iterable[Job]) -> Conversation:
         """A job's conversation. The next few queued jobs are prepared too, as that is cheaper in a batch."""

@@ -9,6 +9,7 @@ from typing import Any
 import gevent
 from gevent.event import AsyncResult
 
+from llm_users.plugin.messages import Jobs
 from llm_users.workload import Job
 
 
@@ -32,6 +33,9 @@ class JobQueue:
     def starved_for(self) -> float:
         """Seconds for which users have waited, and no job has come."""
         return monotonic() - self._empty_since if self.waiting else 0.0
+
+    def progress(self) -> Jobs:
+        return Jobs(self.taken, len(self.takers), len(self.waiting))
 
     def add(self, job: Job) -> None:
         self._received += 1

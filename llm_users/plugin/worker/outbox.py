@@ -69,11 +69,22 @@ class Outbox:
             self.held.add(outgoing.caught)
             outgoing.caught._hold(record, lambda: self._count(outgoing, record, text), endpoint.scrub)
 
+    def add_superseded(self, outgoing: OutgoingRequest, records: list[Record]) -> None:
+        """The attempts before a request's last. All are queued before a listener can raise."""
+        for record in records:
+            self._queue(outgoing, record, None)
+        for record in records:
+            publish(self._environment, record, outgoing.context)
+
     def _count(self, outgoing: OutgoingRequest, record: Record, text: bytes | None) -> None:
+        self.held.discard(outgoing.caught)
+        self._queue(outgoing, record, text)
+        publish(self._environment, record, outgoing.context)
+
+    def _queue(self, outgoing: OutgoingRequest, record: Record, text: bytes | None) -> None:
         if not record.warmup:
             self._on_measured()
         batch = self._batch
-        self.held.discard(outgoing.caught)
         batch.records.append(record.without_reply())  # A copy, which the user's code cannot change.
         batch.fingerprints.append(fingerprint(outgoing.request, record))
         batch.targets.append(outgoing.request.target)
@@ -81,7 +92,6 @@ class Outbox:
             batch.texts.append(text)
         if len(batch.records) == _RECORDS_PER_REPORT:
             self._report_soon()
-        publish(self._environment, record, outgoing.context)
 
     def add_flow(self, flow: Flow) -> None:
         if not flow.warmup:

@@ -17,7 +17,9 @@ from llm_users.datatypes.request import Request
 from llm_users.plugin.worker import flows
 from llm_users.plugin.worker.arrivals import AHEAD, Arrival
 from llm_users.plugin.worker.caught import CaughtReply
+from llm_users.plugin.worker.endpoint import Endpoint
 from llm_users.plugin.worker.greenlets import call_in_new_greenlet
+from llm_users.plugin.worker.job_queue import JobQueue
 from llm_users.plugin.worker.outbox import OutgoingRequest
 from llm_users.plugin.worker.run import WorkerRun
 
@@ -36,11 +38,17 @@ _NO_CONNECTION = (failures.CONNECT_FAILED, failures.OUT_OF_FILES, failures.OUT_O
 
 
 class Pacer:
-    def __init__(self, user: User, run: WorkerRun) -> None:
-        self._user, self._run, self.sender = user, run, run.sender
-        self._endpoint = run.endpoints[type(user).__name__]
-        self._new = self._closed_loop = True
-        self._setting_up = False
+    def __init__(
+        self,
+        user: User,
+        run: WorkerRun,
+        endpoint: Endpoint,
+        closed_loop: bool = True,
+        is_tenant: bool = False,
+    ) -> None:
+        self._user, self._run, self.sender, self._endpoint = user, run, run.sender, endpoint
+        self._closed_loop, self._is_tenant, self._new = closed_loop, is_tenant, not is_tenant
+        self._setting_up, self._first_turn = False, True
         self._unclaimed: dict[Arrival, None] = {}
         self._ready_at, self._behind = self.sender.now(), 0.0
         """When the user last came out of a reply, a pause or its own code, and how late it was by then."""
@@ -126,16 +134,26 @@ class Pacer:
         del self._unclaimed[arrival]
         return max(arrival.due, self.sender.now() - arrival.late_by)
 
-    def play_next(self) -> None:
-        """Play the conversation of the next job in the worker's queue."""
+    def begin_after(self, seconds: float) -> None:
+        """If there is no load now, wait until there has been some for this long."""
+        sender = self.sender
+        if self._first_turn or not sender.schedule.phase_at(sender.now()):
+            self._first_turn = False
+            self._wait_for_turn()
+            self._ready_at = sender.now() + seconds
+            sender.pause(seconds)
+
+    def play_next(self, own_queue: JobQueue | None = None) -> None:
+        """Play the conversation of the next job in the worker's queue, or in a tenant's own."""
+        queue = own_queue or self._run.queue
         if (
             getattr(self._user.wait_time, "__func__", None) is not User.wait_time
         ):  # It has a pause of its own.
             self._ready_at = self.sender.now()
         self._wait_for_turn()
-        if (job := self._run.queue.take()) is None:
+        if (job := queue.take()) is None:
             raise StopUser
-        self._play(self._endpoint.conversation(job, self._run.queue.jobs), None, None)
+        self._play(self._endpoint.conversation(job, queue.jobs), None, None)
 
     def play_arrival(self, arrival: Arrival) -> None:
         job = arrival.job
@@ -207,7 +225,8 @@ class Pacer:
             finally:
                 held.pop(self._user, None)
             self._ready_at = max(self._ready_at, until)
-        self._ready_at = max(self._ready_at, self.sender.wait_for_turn(self._new, self._closed_loop))
+        follows_users = self._closed_loop and not self._is_tenant
+        self._ready_at = max(self._ready_at, self.sender.wait_for_turn(self._new, follows_users))
         self._new = False
 
     def _deliver(

@@ -1,6 +1,7 @@
 """One process's share of a run: it follows the master's messages, and reports five times a second."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from llm_users.metrics.judge.tester import COMFORTABLE_CPU
 from llm_users.plugin import locust_compat
 from llm_users.plugin.budget import Lease
-from llm_users.plugin.messages import Deal, Drain, Jobs, Measuring, Report, ToMaster
+from llm_users.plugin.messages import Deal, Drain, Measuring, Report, ToMaster
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.system import CpuMeter
 from llm_users.plugin.worker import flows
@@ -45,15 +46,19 @@ class WorkerRun:
     ) -> None:
         self._environment, self._send = environment, send
         self.endpoints, self.user_tracker = endpoints, user_tracker
-        self.load = next(iter(endpoints.values())).config.load
+        self.config = next(iter(endpoints.values())).config
+        self.load = self.config.load
         self._clients = [client for endpoint in endpoints.values() for client in endpoint.clients.values()]
         for client in self._clients:
             client.epoch = epoch
         self._report_wanted = Event()
         self.outbox = Outbox(environment, self._report_wanted.set, self._end_warm_up)
-        self.sender = Sender(name, self.load, epoch, self.outbox, self._report_wanted.set)
+        self.sender = Sender(name, self.config, epoch, self.outbox, self._report_wanted.set)
         self.queue = JobQueue(self._report_wanted.set)
         self.arrivals = Arrivals(environment, self.sender)
+        tenants = self.config.workload.tenants
+        self.tenant_queues = {each.name: JobQueue(self._report_wanted.set) for each in tenants if each.users}
+        self.tenant_users = 0
         self.deadline = math.inf
         """When open requests are cut off."""
         self._started = self._left = self._raised = False
@@ -63,12 +68,12 @@ class WorkerRun:
         flows.FAILED_CALLS.clear()
         self._reported = self.sender.now()
 
-    def serve_arrivals(self, classes: Sequence[Any], test_started: Event) -> None:
-        """Serve the open loop's arrivals, until killed."""
+    def serve_arrivals(self, classes: Sequence[Any], tenant: Any, test_started: Event) -> None:
+        """Serve the open loop's arrivals, until killed. `tenant` serves those of tenants."""
         test_started.wait()  # Locust clears its stats as the test starts.
         self.arrivals.set_up(classes if self.load.has_open_loop else ())
         self.mark_started()
-        self.arrivals.serve()
+        self.arrivals.serve(tenant)
 
     @property
     def has_spare_cpu(self) -> bool:
@@ -86,7 +91,10 @@ class WorkerRun:
             self.sender.renew(message)
         elif isinstance(message, Deal):
             for job in message.jobs:
-                (self.queue if job.at is None else self.arrivals).add(job)
+                if job.at is not None:
+                    self.arrivals.add(job)
+                else:
+                    (self.tenant_queues[job.scenario] if job.of_tenant else self.queue).add(job)
             self._keep_spare_connections()
         else:
             self.deadline = min(message.until, self.deadline if self.sender.leaving else math.inf)
@@ -143,7 +151,8 @@ class WorkerRun:
 
     def close(self) -> None:
         self.sender.close()
-        self.queue.close()
+        for queue in (self.queue, *self.tenant_queues.values()):
+            queue.close()
         self.arrivals.close()
         for client in self._clients:
             client.close()
@@ -170,6 +179,7 @@ class WorkerRun:
         self._raised |= locust_compat.take_unhandled_exception()
         users = self.user_tracker.report(sender.epoch)
         users.active += any(arrival.claimed for arrival in arrivals.pending)  # It has a request to send yet.
+        users.of_tenants, users.held = self.tenant_users, dict(sender.warm_ups_held + Counter(users.held))
         self._send(
             Report(
                 time=now,
@@ -181,9 +191,13 @@ class WorkerRun:
                 latest_output=latest_output,
                 oldest_open=oldest_open,
                 usage=replace(sender.usage),
-                jobs=Jobs(
-                    queue.taken, len(queue.takers), len(queue.waiting), arrivals.arrived, arrivals.running
+                jobs=replace(
+                    queue.progress(),
+                    arrived=arrivals.arrived,
+                    received=arrivals.received,
+                    running=len(arrivals.running),
                 ),
+                tenant_jobs={name: each.progress() for name, each in self.tenant_queues.items()},
                 users=users,
                 stalled=self._stalled(before, now),
                 cpu=self._cpu.used,

@@ -1,6 +1,7 @@
 """Sends a request when the schedule and the lease allow it, and adds the run's fields to its record."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import gevent
 from gevent.event import Event
 from locust.exception import StopUser
+from msgspec.structs import replace
 
-from llm_users.config import Load
+from llm_users.config import Config, Retries
 from llm_users.datatypes.record import Record
 from llm_users.datatypes.request import Request
 from llm_users.datatypes.run_info import Phase
@@ -19,6 +21,7 @@ from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.system import yield_to_loop
 from llm_users.plugin.worker.greenlets import Greenlets
 from llm_users.plugin.worker.outbox import Outbox, OutgoingRequest
+from llm_users.plugin.worker.retries import pause_before_retry
 from llm_users.plugin.worker.stats import token_listener
 
 _LONGEST_STAGGER = 1.0
@@ -30,13 +33,15 @@ class Sender:
     """`report_soon` triggers an early report. Times are on the master's clock, `epoch` ahead of ours."""
 
     def __init__(
-        self, name: str, load: Load, epoch: float, outbox: Outbox, report_soon: Callable[[], None]
+        self, name: str, config: Config, epoch: float, outbox: Outbox, report_soon: Callable[[], None]
     ) -> None:
-        self.name, self._load, self._outbox, self._report_soon = name, load, outbox, report_soon
-        self.epoch = epoch
+        self.name, self._outbox, self._report_soon, self.epoch = name, outbox, report_soon, epoch
+        self._load, self._retries = config.load, config.workload.retries
         self.schedule, self.lease, self.usage = Schedule(), Lease(-math.inf), Usage()
         self.leaving = self.closed = False
-        self.in_flight, self._cap = 0, load.max_in_flight
+        self.in_flight, self._cap = 0, config.load.max_in_flight
+        self.warm_ups_held = Counter[str]()
+        """The users that wait to retry a request of the warm-up, whose latency no figure will show."""
         self.busy: set[Any] = set()
         """The greenlets that have a request open, or are running its listeners."""
         self.greenlets = Greenlets()
@@ -108,9 +113,9 @@ class Sender:
         """
         if (admitted := self._admit(outgoing)) is None:
             return None
-        phase, start, _ = admitted
-        if self.in_flight >= self._cap and not phase.closed_loop:
-            return self._stamp_and_store(outgoing, self._dropped(outgoing.request, start), *admitted)
+        start = admitted[1]
+        if self.in_flight >= self._cap and outgoing.ready_at is None:
+            return self._stamp_and_store(outgoing, [self._dropped(outgoing.request, start)], *admitted)
         self.in_flight += 1
         outcome = run(self._run, outgoing, admitted)
         if isinstance(outcome, Exception):
@@ -140,37 +145,81 @@ class Sender:
     def _run(self, outgoing: OutgoingRequest, admitted: tuple[Phase, float, bool]) -> Record | Exception:
         self.busy.add(current := gevent.getcurrent())
         try:
-            return self._stamp_and_store(outgoing, self._exchange(outgoing, current), *admitted)
+            return self._stamp_and_store(outgoing, self._exchange(outgoing, current, admitted[2]), *admitted)
         except Exception as error:  # A listener's StopUser or the like is raised again in the user.
             return error
         finally:
             self.busy.discard(current)
 
-    def _exchange(self, outgoing: OutgoingRequest, current: Any) -> Record:
+    def _exchange(self, outgoing: OutgoingRequest, current: Any, warmup: bool) -> list[Record]:
+        """A record for each attempt. The request stays open between them, so a drain waits for it."""
         self._exchanging.add(current)
         try:
-            due = None if outgoing.due is None else outgoing.due - self.epoch
-            client = outgoing.endpoint.clients[outgoing.request.target or MAIN_TARGET]
-            return client.send(outgoing.request, due, token_listener(outgoing.request), outgoing.can_defer)
+            attempts = [self._attempt(outgoing, outgoing.request, outgoing.due)]
+            if self._retries:
+                self._retry(outgoing, attempts, self._retries, warmup and outgoing.ready_at is not None)
+            return attempts
         finally:
             self._exchanging.discard(current)
             self.in_flight -= 1
 
+    def _attempt(self, outgoing: OutgoingRequest, request: Request, due: float | None) -> Record:
+        client = outgoing.endpoint.clients[request.target or MAIN_TARGET]
+        due = None if due is None else due - self.epoch
+        return client.send(request, due, token_listener(request), outgoing.can_defer and not self._retries)
+
+    def _retry(self, outgoing: OutgoingRequest, attempts: list[Record], retries: Retries, held: bool) -> None:
+        """Add the later attempts. If the person gives up or the drain ends first, the last failure stands."""
+        request, first = outgoing.request, attempts[0]
+        first.first_id = first.id
+        while (pause := pause_before_retry(retries, last := attempts[-1])) is not None:
+            waited = (last.e2e_ms or 0) / 1000 + pause
+            patience = request.abandon_after and request.abandon_after - waited
+            due = first.start + waited
+            if (patience is not None and patience <= 0) or not self._back_off(due, last, held):
+                return
+            late_ms = round(1000 * max(self.now() - due, 0), 3)
+            record = self._attempt(outgoing, replace(request, abandon_after=patience), None)
+            attempts.append(record := record.timed_from(1000 * (record.start - first.start)))
+            record.attempt, record.first_id, last.superseded = last.attempt + 1, first.id, True
+            # Waking late is the tester's doing, like any other send that is late.
+            record.retry_wait_ms, record.send_lag_ms = round(record.retry_wait_ms - late_ms, 3), late_ms
+
+    def _back_off(self, until: float, refusal: Record, held: bool) -> bool:
+        """False if the request was cut off meanwhile."""
+        cause = f"{refusal.error} in the warm-up"
+        self.warm_ups_held[cause] += held
+        try:
+            if gevent.getcurrent() not in self._exchanging:
+                return False
+            gevent.sleep(until - self.now())
+        except gevent.GreenletExit:
+            return False
+        finally:
+            self.warm_ups_held[cause] -= held
+        return True
+
     def _stamp_and_store(
-        self, outgoing: OutgoingRequest, record: Record, phase: Phase, start: float, warmup: bool
+        self, outgoing: OutgoingRequest, attempts: list[Record], phase: Phase, start: float, warmup: bool
     ) -> Record:
-        schedule = self.schedule
-        record.worker, record.stage, record.warmup = self.name, phase.stage, warmup
-        record.elapsed = round(record.start - schedule.start, 6)
-        if record.status != "failed":
-            tokens = record.tokens_between(schedule.measured_from, schedule.measured_to or math.inf)
-            record.measured_tokens = round(tokens, 3)
+        """Gives the last attempt, which stands for the request."""
+        schedule, first, last = self.schedule, attempts[0], attempts[-1]
+        for record in attempts:
+            record.worker, record.stage, record.warmup = self.name, phase.stage, warmup
+            record.elapsed = round(record.start - schedule.start, 6)
+        if last.status != "failed":
+            tokens = last.tokens_between(schedule.measured_from, schedule.measured_to or math.inf)
+            last.measured_tokens = round(tokens, 3)
         if outgoing.ready_at is not None:
             ready_at = max(outgoing.ready_at, phase.start, 0 if warmup else schedule.measured_from)
-            idle = 1000 * (record.start - ready_at) - (record.connect_ms or 0) - record.watch_ms
-            record.idle_ms = round(max(idle, 0.0), 3)
-        self._outbox.add(outgoing, record)
-        return record
+            idle = 1000 * (first.start - ready_at) - (first.connect_ms or 0) - first.watch_ms
+            first.idle_ms = round(max(idle, 0.0), 3)
+        try:
+            if first is not last:
+                self._outbox.add_superseded(outgoing, attempts[:-1])
+        finally:
+            self._outbox.add(outgoing, last)
+        return last
 
     def _dropped(self, request: Request, start: float) -> Record:
         return Record(

@@ -40,8 +40,10 @@ def token_listener(request: Request) -> Callable[[str, float, str], None] | None
 
 def publish(environment: Environment, record: Record, context: UserData) -> None:
     """Fire a request's events. Its token rows follow in `log_tokens`, which is cheaper in batches."""
-    if not record.warmup:
-        name = _row(f"{record.scenario} (probe)" if record.probe else record.scenario)
+    name = _row(f"{record.scenario} (probe)" if record.probe else record.scenario)
+    if record.superseded and not record.warmup:
+        environment.stats.get(name, "RETRIED").log((record.e2e_ms or 0) - record.retry_wait_ms, 0)  # type: ignore[arg-type]
+    elif not record.warmup:
         if record.status == "cut_off":
             environment.stats.get(name, "CUT_OFF").log(record.e2e_ms, 0)  # type: ignore[arg-type]
         failed = record.status in ("failed", "dropped")

@@ -44,7 +44,7 @@ def _statistics(metrics: Metrics, names: Sequence[str] = Stats.__struct_fields__
 
 def _group_row(group: Group) -> _Row:
     return {
-        **asdict(group.requests),
+        **{name: count for name, count in asdict(group.requests).items() if name != "superseded"},
         "error_rate": group.error_rate,
         **group.throughput.rates(),
         "attainment": group.slo.attainment,
@@ -55,6 +55,7 @@ def _group_row(group: Group) -> _Row:
         "cached_share": group.tokens.cached_share,
         "ideal_cached_share": group.tokens.ideal_cached_share,
         "canary_share": group.canary.share if group.canary else None,
+        "superseded": group.requests.superseded,
     }
 
 
@@ -84,6 +85,11 @@ def summary_csv(summary: Summary) -> str:
         ("run", summary.load, _group_row(summary) | _server_row(summary.server)),
         *(("stage", stage.load, _group_row(stage) | _server_row(stage.server)) for stage in summary.stages),
         *(("scenario", name, _group_row(scenario)) for name, scenario in summary.scenarios.items()),
+        *(
+            ("scenario in stage", f"{name}, {stage.index + 1}: {stage.load}", _group_row(scenario))
+            for stage in summary.stages
+            for name, scenario in stage.scenarios.items()
+        ),
         *(("turn", str(turn.turn), _group_row(turn)) for turn in summary.turns),
         *(("url", url, _group_row(group)) for url, group in summary.urls.items() if len(summary.urls) > 1),
         *(("flow", name, _flow_row(flow)) for name, flow in summary.flows.items()),

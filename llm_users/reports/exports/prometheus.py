@@ -33,8 +33,9 @@ def _family(
 
 
 def _totals(tally: Tally) -> Iterator[Metric]:
+    counts = asdict(tally.counts)
     ended = {
-        status: count for status, count in asdict(tally.counts).items() if status not in ("sent", "hung")
+        status: count for status, count in counts.items() if status not in ("sent", "hung", "superseded")
     }
     kinds = {kind: error.count for kind, error in tally.errors.items()}
     health, work = tally.generator(), tally.work
@@ -42,6 +43,7 @@ def _totals(tally: Tally) -> Iterator[Metric]:
     yield from _family("input_tokens_total", "Input tokens in the measured time.", work.input_tokens)
     yield from _family("output_tokens_total", "Output tokens in the measured time.", work.output_tokens)
     yield from _family("requests_total", "Requests of this run, by fate.", ended, "status")
+    yield from _family("retries_total", "Failed attempts that were tried again.", counts["superseded"])
     yield from _family("failures_total", "Failed and dropped requests, by kind.", kinds, "kind")
     yield from _family("touched_total", "Requests that our lateness may have moved.", health.touched)
     yield from _family("tester_trusted", "0 when the tester was the bottleneck.", health.trusted)

@@ -94,7 +94,7 @@ def _planned_stages(config: Config, start: float) -> list[Phase]:
     stages = config.load.stages
     edges = list(accumulate((stage.duration for stage in stages), initial=start))
     return [
-        Phase(start=begin, end=end, users=stage.users, rate=stage.rate, to=stage.to)
+        Phase(start=begin, end=end, users=stage.users, rate=stage.rate, to=stage.to, judge=stage.judge)
         for stage, begin, end in zip(stages, edges, edges[1:], strict=False)
     ]
 

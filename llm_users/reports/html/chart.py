@@ -27,13 +27,14 @@ class Series(Struct, omit_defaults=True):
     """The indexes of its values in the order in which the line joins them, if that is not from the left."""
 
 
-class Span(Struct):
+class Span(Struct, omit_defaults=True):
     """A labelled stretch of the x axis."""
 
     label: str
     start: float
     end: float | None
     shaded: bool = False
+    outage: bool = False
 
 
 class Bound(Struct):

@@ -122,7 +122,7 @@ def _stage_mark(stage: Stage) -> Mark:
 
 def sweep(steps: Sequence[Stage], summary: Summary, search: SearchResult | None) -> list[Chart]:
     """What each load gave, and at what latency. The first two lead the report."""
-    if len({step.load for step in steps}) < 2:
+    if len({step.load for step in steps}) < 2 or not all(step.judge for step in steps):
         return []
     steps, terms = (
         sorted(steps, key=lambda step: (step.users is None, _size(step) or 0)),

@@ -100,7 +100,7 @@ def render(
 ) -> str:
     """The report of a run, or of a search. Its size does not grow with the number of requests."""
     lead, steps, timeline = lead_of(summary, search), steps_of(summary, search), charts.timeline
-    axis = timelines.run_axis(timeline, summary.stages)
+    axis = timelines.run_axis(timeline, summary)
     page = templates().get_template("report.html")
     return page.render(
         summary=summary,

@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_users.metrics.server import ServerSample
 from llm_users.metrics.stats.quantiles import quantile
-from llm_users.metrics.summary import Stage, Summary
+from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally.charts import CHARTED, TimelineData
 from llm_users.reports.html.chart import (
     COLOURS,
@@ -127,11 +127,11 @@ def server_charts(servers: Mapping[str, Mapping[str, Values]], axis: TimeAxis) -
     return charts
 
 
-def run_axis(timeline: TimelineData, stages: Sequence[Stage]) -> TimeAxis:
+def run_axis(timeline: TimelineData, summary: Summary) -> TimeAxis:
     step, starts = timeline.step_s, timeline.times
     end = starts[-1] + step if starts else 1
     spans = []
-    for stage in stages:
+    for stage in summary.stages:
         begin, settling = stage.start_s, stage.settling.seconds if stage.settling else 0
         spans.append(Span(stage.load, begin - settling, begin + stage.duration_s))
         spans += [Span("", begin - settling, begin, shaded=True)] if settling else []
@@ -139,6 +139,7 @@ def run_axis(timeline: TimelineData, stages: Sequence[Stage]) -> TimeAxis:
         spans.append(Span("warm-up", 0, timeline.measured_from_s, shaded=True))
     if starts and timeline.measured_to_s <= starts[-1]:
         spans.append(Span("drain", timeline.measured_to_s, end, shaded=True))
+    spans += [Span("", outage.from_s, outage.to_s, outage=True) for outage in summary.outages]
     return TimeAxis([round(start + step / 2, 3) for start in starts], end, spans)
 
 
@@ -154,6 +155,8 @@ def run_timelines(timeline: TimelineData, axis: TimeAxis, summary: Summary) -> l
     lines = (
         Series("sent", "grey", timeline.sent_per_s, "line"),
         Series("completed", "teal", completed, "line"),
+        *[Series("of those sent, retries", "amber", timeline.retries_per_s, "line")]
+        * any(timeline.retries_per_s),
     )
     side, tokens = "output", timeline.output_tokens_per_s
     if summary.requests.ok and not any(tokens):

@@ -157,12 +157,22 @@ def _requests(summary: Summary) -> str:
     others = {
         "of those hung": counts.hung,
         "abandoned on purpose": summary.abandoned,
+        "of the failed were retried": counts.superseded,
         "dropped": counts.dropped,
         "in warm-up": counts.warmup,
         "sent again on a new connection": summary.retried,
         "were probes": summary.probes.sent if summary.probes else 0,
     }
     return "; ".join([line, *(f"{count:,} {what}" for what, count in others.items() if count)])
+
+
+def _retries(summary: Summary) -> str:
+    attempts, counts = summary.attempts, summary.requests
+    if not (attempts and counts.superseded):
+        return ""
+    added = percent(counts.superseded / counts.begun)
+    each = f"{number(attempts.mean)} attempts a request, and at most {attempts.max}"
+    return f"{each}; they added {added} to the load"
 
 
 def _throughput(rates: Throughput) -> str:
@@ -241,6 +251,7 @@ def facts(summary: Summary, search: SearchResult | None) -> dict[str, str]:
     }
     found = {
         "Requests": _requests(summary),
+        "Retries": _retries(summary),
         **{name: f"{scope}: {text}" if scope and text else text for name, text in of_load.items()},
         "Own SLOs": ". ".join(f"{name} needs {terms}" for name, terms in _own_slos(summary).items()),
         "Tokens": _counted(summary.tokens),

@@ -112,6 +112,8 @@ def result_cell(met: bool | None, trusted: bool = True, why: str = "") -> Cell:
 
 def result_of(group: Group | FlowGroup) -> Cell:
     """Whether a stage, a search's step, a scenario or a flow passed its checks, and why not."""
+    if not group.checks:
+        return Cell("not judged")
     outcome = group.outcome
     why = group.reason if isinstance(group, Step) else "; ".join(reasons_of(outcome.slo_misses))
     if outcome.slo_met is None and not why:

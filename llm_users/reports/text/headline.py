@@ -193,7 +193,7 @@ def _group_tiles(group: Window) -> list[Tile]:
             not requests_missed(group, Kind.ATTAINMENT),
         )
         tiles.append(attainment_tile(slo.attainment, slo.required_attainment, met, detail))
-    detail = f"{requests.failures:,} of {plural(requests.sent + requests.dropped, 'request')}"
+    detail = f"{requests.failures:,} of {plural(requests.begun + requests.dropped, 'request')}"
     label = "Failed or hung" if requests.hung else "Failed"
     tiles.append(Tile(label, percent(group.error_rate), "", detail, failure_tone(group)))
     if group.cost and group.cost.per_million_output_tokens is not None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from llm_users.datatypes.figures import FIGURES, REQUEST_BOUNDS, label_of, names_of
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.judge.served import overloaded
+from llm_users.metrics.stats.arrays import ratio
 from llm_users.metrics.summary import (
     Counts,
     ErrorGroup,
@@ -116,6 +117,7 @@ def totals(group: Window) -> Table:
         "cut off": requests.cut_off,
     }
     rare = {"hung": requests.hung, "dropped": requests.dropped, "warmup": requests.warmup}
+    rare["retried"] = requests.superseded
     cells = {name: Cell(f"{count:,}") for name, count in (counts | rare).items() if count or name in counts}
     for name, value in group.throughput.rates().items():
         cells[label_of(name)] = Cell(number(value), _interval(group, name))
@@ -188,6 +190,8 @@ def _breakdown(title: str, kind: str, rows: Sequence[_Named], note: str = "") ->
     generates = any(group.throughput.output_tokens_per_s for group in groups)
     has_no_output = any(group.metrics["e2e_ms"] and not group.metrics["output_tokens"] for group in groups)
     add("sent", "", lambda group: f"{group.requests.sent:,}")
+    if any(group.requests.superseded for group in groups):
+        add("attempts", "each", lambda group: number(ratio(group.requests.sent, group.requests.begun)))
     add("failed", "", _failed)
     if kind != "turn":
         add_rate("requests_per_s", generates)
@@ -255,7 +259,18 @@ def breakdowns(summary: Summary) -> list[Table]:
         for title, kind, named in kinds
         if len(named) > 1
     ]
-    return [_flows("Flows" + pooled, summary.flows), *found]
+    return [_flows("Flows" + pooled, summary.flows), *found, _scenarios_by_stage(summary)]
+
+
+def _scenarios_by_stage(summary: Summary) -> Table:
+    rows = [
+        _Named(f"{name}, {stage.index + 1}: {short_load(stage.load)}", stage.scenarios[name])
+        for name in (summary.scenarios if len(summary.stages) > 1 else ())
+        for stage in summary.stages
+        if name in stage.scenarios
+    ]
+    table = _breakdown("Scenarios in each stage", "scenario", rows)
+    return table._replace(may_be_long=True)
 
 
 def _flows(title: str, flows: Mapping[str, FlowGroup]) -> Table:
@@ -287,7 +302,7 @@ class _Failure(NamedTuple):
 
 def failures(errors: Mapping[str, ErrorGroup], requests: Counts, flows: Mapping[str, FlowGroup]) -> Table:
     """A row for each of the commonest messages of each kind, and for each cause of a failed flow."""
-    ended, rows = max(requests.ok + requests.failures, 1), []
+    ended, rows = max(requests.ok + requests.failures + requests.superseded, 1), []
     for name, error in errors.items():
         rows += [_Failure(name, each.message, each.count, ended) for each in error.messages]
         if rest := error.count - sum(each.count for each in error.messages):

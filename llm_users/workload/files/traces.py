@@ -213,6 +213,8 @@ class TraceFile(DataFile):
         time = take(fields, self._time) if needs_time or "sessionid" in self._written else None
         if isinstance(self._records, Table) and (scenario is None or time is None):
             skip_totals(record)
+        if self._format is OWN and fields.get("attempt", 1) != 1:
+            raise Unusable("that repeat a request, as workload.retries does again")
         key, follows, delay = self._links(fields)
         is_timed = time is not None or (needs_time and key is None)
         time = self._times.read(time) if is_timed else 0

@@ -43,6 +43,8 @@ class Call(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     """The `record_id` of its parent span."""
     cache_hit: bool = False
     """A gateway answered it from its own cache."""
+    estimates: tuple[int, int] = (0, 0)
+    """Of its lengths, from the text, where it has no usage."""
     file: int = 0
 
     @property

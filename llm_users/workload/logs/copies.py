@@ -61,7 +61,8 @@ def joined(copies: Copies) -> Call:
     """The lengths are the innermost layer's, as the server counts best. The rest is the outermost's."""
     if len(copies) == 1:
         return copies[0]
-    counted = next((each for each in reversed(copies) if all(each.lengths)), copies[0])
+    counted = next((each for each in reversed(copies) if all(each.lengths)), None)
+    counted = counted or max(copies, key=lambda each: all(each.estimates))
     named = {
         name: next(filter(None, (getattr(each, name) for each in copies)), None) or getattr(counted, name)
         for name in ("text", "model", "tenant", "session", "trace", "response_id", "cache_hit")

@@ -12,8 +12,9 @@ _CHUNK = 64
 """The bytes of text in a checksum. A message's last chunk is short, which allows for its template."""
 _MEDIA_CHUNKS = 32
 """An image or a sound counts as about 500 tokens, however large its data."""
+_BYTES_A_TOKEN = 4
 _MEDIA = re.compile("image|audio|video|file|blob|uri")
-_NOT_TEXT = ("role", "type", "cache_control")
+_NOT_TEXT = ("role", "type", "cache_control", "finish_reason")
 _INCOMPLETE = re.compile(rb"redacted-by-litellm|litellm_truncated")
 
 
@@ -43,6 +44,11 @@ def fingerprint(tools: Any, system: Any, messages: Any, tokens: int) -> Fingerpr
     if len(sums) * _CHUNK < tokens:  # No token is shorter than a byte.
         return None
     return Fingerprint(struct.pack(f">{len(sums)}I", *sums), previous * _CHECKSUM_BYTES)
+
+
+def estimated_tokens(*texts: Any) -> int:
+    """For a call whose usage was not logged. 0 if there is no text."""
+    return -(-sum(len(text.encode(errors="replace")) for text in _texts(list(texts))) // _BYTES_A_TOKEN)
 
 
 def common_length(one: bytes, other: bytes) -> int:

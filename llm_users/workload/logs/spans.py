@@ -7,10 +7,13 @@ from typing import Any
 from llm_users.datatypes.untyped import WireObject
 from llm_users.workload.files.data_file import BadRecord, Unusable, field_name, to_fields
 from llm_users.workload.logs.call import Call, Values, as_object, check_call, decoded, text_in
-from llm_users.workload.logs.fingerprint import fingerprint
+from llm_users.workload.logs.fingerprint import estimated_tokens, fingerprint
 
 _NUMBERED_MESSAGE = re.compile(r"gen_ai\.prompt\.(\d{1,6})\.(.+)")
 """OpenLLMetry gives each field of each message an attribute."""
+_REPLIES = ("gen_ai.output.messages", "gen_ai.output.text", "gen_ai.completion.0.content")
+_AROUND_MESSAGE = 4
+"""The tokens of a usual chat template."""
 _TENANTS = (
     "metadata.user_api_key_team_id",
     "metadata.user_api_key_hash",
@@ -62,18 +65,25 @@ def span_call(span: WireObject, values: Values) -> Call:
         for names in (["traceid"], ["spanid"], ["parentspanid", "parentid"])
     )
     input_tokens = values.tokens(usage, "input_tokens", "prompt_tokens") or 0
+    output_tokens = values.tokens(usage, "output_tokens", "completion_tokens") or 0
+    tools, system = (
+        decoded(attributes.get(f"gen_ai.{key}")) for key in ("tool.definitions", "system_instructions")
+    )
+    messages, estimates = _messages(attributes), (0, 0)
+    if (text := fingerprint(tools, system, messages, input_tokens)) and not (input_tokens and output_tokens):
+        reply = decoded(next(filter(None, map(attributes.get, _REPLIES)), None))
+        estimates = (
+            estimated_tokens(tools, system, messages) + _AROUND_MESSAGE * (len(messages) + 1),
+            estimated_tokens(reply),
+        )
     return Call(
         start=start,
         end=max(start, end),
         input_tokens=input_tokens,
-        output_tokens=values.tokens(usage, "output_tokens", "completion_tokens") or 0,
+        output_tokens=output_tokens,
         cached_tokens=values.tokens(usage, "cache_read.input_tokens", "cache_read_input_tokens"),
-        text=fingerprint(
-            decoded(attributes.get("gen_ai.tool.definitions")),
-            decoded(attributes.get("gen_ai.system_instructions")),
-            _messages(attributes),
-            input_tokens,
-        ),
+        text=text,
+        estimates=estimates,
         model=text_in(attributes, "gen_ai.request.model", "gen_ai.response.model"),
         tenant=text_in(attributes, *_TENANTS),
         session=text_in(attributes, "gen_ai.conversation.id", "session.id") or text_in(fields, "sessionid"),

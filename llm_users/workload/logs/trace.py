@@ -11,6 +11,7 @@ import msgspec
 
 from llm_users.errors import InputError
 from llm_users.limits import IMPORTED_TENANTS
+from llm_users.text.wording import plural
 from llm_users.workload import blocks
 from llm_users.workload.logs.call import Call
 from llm_users.workload.logs.conversations import Conversations
@@ -57,6 +58,8 @@ class Found:
     model: str | None = None
     """The only one. If there are several, each row names its own."""
     block_size: int = 0
+    estimated: int = 0
+    """The calls whose lengths are from their text."""
 
 
 def write_trace(paths: Iterable[Path], out: BinaryIO) -> Found:
@@ -66,9 +69,7 @@ def write_trace(paths: Iterable[Path], out: BinaryIO) -> Found:
         try:
             database.executescript(_TABLES)
             database.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", _records(paths, found.skipped))
-            database.executemany(
-                "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", _calls(database, found.skipped)
-            )
+            database.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", _calls(database, found))
             _write(database, out, found)
         except sqlite3.OperationalError as error:
             raise InputError(
@@ -84,8 +85,9 @@ def _records(paths: Iterable[Path], skipped: Skipped) -> Iterator[tuple[int, int
             yield call.start, call.end, call.layer, _encode(call)
 
 
-def _calls(database: sqlite3.Connection, skipped: Skipped) -> Iterator[tuple[object, ...]]:
+def _calls(database: sqlite3.Connection, found: Found) -> Iterator[tuple[object, ...]]:
     """Each call that reached a server, once, in time order."""
+    skipped = found.skipped
     (has_layers,) = database.execute("SELECT min(layer) < max(layer) FROM records").fetchone()
     database.execute("CREATE INDEX by_time ON records (start, end DESC)")
     records = database.execute("SELECT call FROM records ORDER BY start, end DESC")
@@ -93,9 +95,13 @@ def _calls(database: sqlite3.Connection, skipped: Skipped) -> Iterator[tuple[obj
         skipped["of calls that were logged more than once, and count once"] += len(copies) - 1
         if (call := joined(copies)).cache_hit or _repeats_a_reply(database, call, copies):
             skipped["of calls that a gateway answered from its own cache"] += 1
-        elif not all(call.lengths):
+        elif not (all(call.lengths) or all(call.estimates)):
             skipped[_NO_USAGE] += 1
         else:
+            if not all(call.lengths):
+                found.estimated += 1
+                call.input_tokens = call.input_tokens or call.estimates[0]
+                call.output_tokens = call.output_tokens or call.estimates[1]
             yield call.start, *call.lengths, call.cached_tokens, call.model, call.tenant, _encode(call)
 
 
@@ -135,6 +141,9 @@ def _write(database: sqlite3.Connection, out: BinaryIO, found: Found) -> None:
             )
         out.write(msgspec.json.encode(row) + b"\n")
     found.figures = list(describe_calls(database, conversations, prefixes))
+    if found.estimated:
+        calls = plural(found.estimated, "call")
+        found.figures.append(f"The lengths of {calls} are estimates from the text, as no usage was logged.")
 
 
 def _commonest(database: sqlite3.Connection, column: str, most: int) -> list[str]:

@@ -238,3 +238,12 @@ def test_a_pipe_is_refused(tmp_path):
 def test_only_a_trace_with_our_own_column_names_its_models(save, length, model):
     (job,) = read_trace(save(f"timestamp,{length},output_length,model\n0,5,5,a\n"))
     assert job.turns[0].model == model
+
+
+def test_the_retries_of_an_earlier_run_are_not_replayed_as_requests(save):
+    row = {"status": "failed", "start": 1.7e9, "prompt_tokens": 5, "requested_tokens": 5}
+    trace = read_trace(
+        save("".join(json.dumps(row | {"attempt": n}) + "\n" for n in (1, 2, 3)), "requests.jsonl")
+    )
+    assert len(list(trace)) == 1
+    assert "skipped 2 records that repeat a request" in trace.warnings[0]

@@ -20,7 +20,7 @@ from llm_users.metrics.checks import Check, Kind, Outcome, reasons_of
 from llm_users.metrics.judge.tester import lateness_at
 from llm_users.metrics.judge.verdict import gave_up
 from llm_users.metrics.summary import FORMAT
-from llm_users.text.wording import number, plural, sentence
+from llm_users.text.wording import loads_of_tenants, number, plural, sentence
 
 _TAIL = 0.03
 """Left off each end of the interval. It is under 5%, since no server follows the fitted curves exactly."""
@@ -93,10 +93,14 @@ def _remarks(
         yield went_down(steps)
         return
     yield gave_up(best)
+    if tenants := config.workload.tenants:
+        each = ", which the plan takes each replica to carry" * bool(config.search and config.search.peak)
+        yield f"that is beside {loads_of_tenants(tenants)}{each}"
     if evidence.requests_each > 1:
+        rate = (best.main_load or best).throughput.requests_per_s
         yield (
             "these rates, and search.peak, count conversations or flows as they begin; "
-            f"the load that was held came to {number(best.throughput.requests_per_s)} requests/s"
+            f"the load that was held came to {number(rate)} requests/s"
         )
     if (limiting := evidence.limiting) and limiting.kind is Kind.ERROR_RATE and not config.slo.max_error_rate:
         yield "no request may fail; to allow for some, set slo.max_error_rate"

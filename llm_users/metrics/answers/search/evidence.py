@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,14 @@ from llm_users.metrics.answers.search.curves import Misses, Threshold
 from llm_users.metrics.answers.sweep import Served, bend_of, served_by
 from llm_users.metrics.checks import Check, Kind, Outcome, State
 from llm_users.metrics.stats.significance import binomial_tail
-from llm_users.metrics.summary import Stage
+from llm_users.metrics.summary import Group, Stage
 
 RISK = 0.1
 """The chance, at most, that the capacity is below the load which is given as the answer."""
 _SIGNIFICANCE = 0.01
 _MOST_SPARE = 0.12
+_NO_ROOM = 1e-6
+"""The capacity where the tenants alone are too much, as loads lie on a log scale."""
 _RARE = 0.001
 """Where no miss is allowed, the curve is fitted to this share. The hold must still have none."""
 
@@ -43,6 +46,10 @@ def _is_counted(check: Check) -> bool:
     return check.allowed is not None and bool(check.count) and not in_doubt
 
 
+def _total(group: Group, amount: str) -> float:
+    return stats.mean * stats.count if (stats := group.metrics[amount]) else 0
+
+
 class _Tried(NamedTuple):
     load: float
     stage: Stage
@@ -59,6 +66,7 @@ class Evidence:
         self._users, self._fewest = config.search.over == "users", config.search.min or 1
         self._burstiness = 0 if self._users or load.arrivals == "constant" else 1 / load.burstiness
         self._sharing = {each.name for each in scenarios if not each.slo or each.slo == config.slo}
+        self._has_timed_tenants = any(each.rate for each in scenarios)
         self.slos = [config.slo, *(each.slo for each in scenarios if each.slo)]
         self.bounded = any(slo.limits or slo.percentiles for slo in self.slos)
         self._tried: list[_Tried] = []
@@ -133,7 +141,7 @@ class Evidence:
 
     def _bend_of_rates(self, tried: Sequence[_Tried]) -> Threshold:
         """By the rate that really arrived, and by how fast latency rose, which shows what was left undone."""
-        served, grew = [], []
+        served, grew, beside = [], [], self._beside
         for load, stage, missed, filled, _ in tried:
             if (queue := stage.queue) and queue.growth is not None:
                 arrived, behind = (
@@ -142,14 +150,30 @@ class Evidence:
                 )
                 # A server that is far behind, or still filling up, does not work at its steady speed.
                 errors = 0.7 / math.sqrt(stage.requests.sent), 0.2 * math.log(behind), 0.3 * (1 - filled)
-                served.append(Served(arrived, arrived / behind, math.hypot(*errors)))
+                served.append(Served(arrived + beside, (arrived + beside) / behind, math.hypot(*errors)))
                 grew.append(BEND in missed)
-        return curves.bend_of_rates(served, grew)
+        bend = curves.bend_of_rates(served, grew)
+        return bend._replace(loads=np.maximum(bend.loads - beside, _NO_ROOM))
+
+    @property
+    def _beside(self) -> float:
+        """The rate of the main load that is as much work as the tenants' own. A queue serves both together.
+
+        It goes by input or by output tokens, whichever makes it more.
+        """
+        tried = [(each, each.stage.main_load) for each in self._tried if each.stage.main_load]
+        if not (tried and self._has_timed_tenants):
+            return 0
+        shares = [0.0]
+        for name in ("input_tokens", "output_tokens"):
+            if main := sum(_total(group, name) for _, group in tried):
+                shares.append(sum(_total(each.stage, name) for each, _ in tried) / main - 1)
+        return max(shares) * fmean([each.load for each, _ in tried], [t.stage.duration_s for t, _ in tried])
 
     @property
     def requests_each(self) -> float:
         """For each arrival at a rate, which may begin a conversation or a flow."""
-        sent = sum(each.stage.requests.sent for each in self._tried)
+        sent = sum((each.stage.main_load or each.stage).requests.begun for each in self._tried)
         arrivals = sum(each.load * each.stage.duration_s for each in self._tried)
         return (
             sent / arrivals
@@ -182,12 +206,15 @@ class Evidence:
                 loads[BEND] = self.thresholds[BEND].quantile(0.5)  # Nothing fails on either side of it.
             return min(loads.values(), default=math.inf)
         # A queue settles ever more slowly near its bend. N requests cannot vouch for the last 3 / √N.
+        beside = self._beside
+        requests *= 1 + beside / self.quantile(0.5)
         spare = min(3 * math.sqrt((self._burstiness + 0.1) / requests), _MOST_SPARE)
         if BEND in loads:
-            loads[BEND] = min(loads[BEND], self.thresholds[BEND].quantile(0.5) * (1 - spare))
+            bend = self.thresholds[BEND].quantile(0.5)
+            loads[BEND] = min(loads[BEND], bend - spare * (bend + beside))
         safe = min(loads.values(), default=math.inf)
         if self.quantile(0.5) < max(each.load for each in self._tried):
             # A large batch takes minutes to fill, and until then the server takes more than it completes.
             completed = max(served_by(each.stage).throughput for each in self._tried) / self.requests_each
-            safe = min(safe, completed * (1 - spare / 3))
+            safe = min(safe, completed - spare / 3 * (completed + beside))
         return safe

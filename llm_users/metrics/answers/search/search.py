@@ -73,8 +73,9 @@ class Search:
         if not pace.answered:
             return "None of the first requests succeeded."
         at_once = _GUESSED_REQUESTS if self._over == "users" else _GUESSED_REQUESTS / pace.conversation
+        where = "beside the tenants" if self._config.workload.tenants else "on the idle server"
         return (
-            f"A reply takes {number(pace.reply)} s on the idle server. "
+            f"A reply takes {number(pace.reply)} s {where}. "
             f"The search will take about {_roughly(planner.seconds_left(at_once))}, "
             "or longer if the server takes only a few requests at a time."
         )

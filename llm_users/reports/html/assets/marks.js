@@ -25,14 +25,14 @@ const Marks = (() => {
 
   const clamped = (plot, x) => Math.min(Math.max(plot.valToPos(x, "x", true), plot.bbox.left), plot.bbox.left + plot.bbox.width);
 
-  /* The time that is not measured, and where each stage begins. */
+  /* The time that is not measured, the outages, and where each stage begins. */
   function spans(plot, spec) {
     const { ctx, bbox: box } = plot;
     for (const span of spec.spans) {
       const [left, right] = [clamped(plot, span.start), clamped(plot, span.end ?? plot.scales.x.max)];
       if (!(right > left)) continue;
-      if (span.shaded) {
-        ctx.fillStyle = "rgb(128 128 128 / .13)";
+      if (span.shaded || span.outage) {
+        ctx.fillStyle = span.outage ? `${colour("bad")}26` : "rgb(128 128 128 / .13)";
         ctx.fillRect(left, box.top, right - left, box.height);
       } else if (left > box.left) {
         dashed(plot, "grey", [left, box.top], [left, box.top + box.height]);
