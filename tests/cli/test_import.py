@@ -447,4 +447,4 @@ def test_spans_with_text_and_no_usage_get_estimates_and_that_is_said(imported):
     result = imported([span])
     assert (result.column("total_input_length"), result.column("output_length")) == ([108], [30])
     assert "The lengths of 1 call are estimates" in result.said
-    assert imported([span, flat_span(Call(0), "llm_request")]).column("total_input_length") == [800]
+    assert imported([span, flat_span(Call(0), "gateway")]).column("total_input_length") == [800]
