@@ -441,10 +441,11 @@ def test_an_earlier_file_is_not_overwritten(tmp_path, capsys):
 
 
 def test_spans_with_text_and_no_usage_get_estimates_and_that_is_said(imported):
-    span = flat_span(Call(0), without=("gen_ai.usage",))
+    call = Call(0)
+    span = flat_span(call, without=("gen_ai.usage",))
     asked = json.dumps([{"role": "user", "content": "four" * 100}])
     span["attributes"] |= {"gen_ai.input.messages": asked, "gen_ai.output.text": "four" * 30}
     result = imported([span])
     assert (result.column("total_input_length"), result.column("output_length")) == ([108], [30])
     assert "The lengths of 1 call are estimates" in result.said
-    assert imported([span, flat_span(Call(0), "gateway")]).column("total_input_length") == [800]
+    assert imported([span, flat_span(call, "gateway")]).column("total_input_length") == [800]

@@ -160,6 +160,10 @@ def _failed(group: Group) -> Cell:
     return Cell(percent(group.error_rate), f"{hung:,} hung" if hung else "", failure_tone(group))
 
 
+def _attempts(group: Group) -> str:
+    return number(ratio(group.requests.sent, group.requests.begun))
+
+
 def _breakdown(title: str, kind: str, rows: Sequence[_Named], note: str = "") -> Table:
     """`kind` says what the groups are, and heads the column of their names."""
     groups = [row.group for row in rows]
@@ -191,7 +195,7 @@ def _breakdown(title: str, kind: str, rows: Sequence[_Named], note: str = "") ->
     has_no_output = any(group.metrics["e2e_ms"] and not group.metrics["output_tokens"] for group in groups)
     add("sent", "", lambda group: f"{group.requests.sent:,}")
     if any(group.requests.superseded for group in groups):
-        add("attempts", "each", lambda group: number(ratio(group.requests.sent, group.requests.begun)))
+        add("attempts", "each", _attempts, page_only=kind != "load")
     add("failed", "", _failed)
     if kind != "turn":
         add_rate("requests_per_s", generates)
