@@ -104,7 +104,7 @@ def test_healthy_queues_have_no_outage():
 
 
 def test_a_spike_has_figures_and_no_checks_and_the_run_passes_if_it_recovers_in_time():
-    summary = spiked([(21, 36)], miss=failure).summary()
+    summary = (run := spiked([(21, 36)], miss=failure)).summary()
     _, during, after = summary.stages
 
     assert summary.outcome.passed, summary.verdict
@@ -114,6 +114,10 @@ def test_a_spike_has_figures_and_no_checks_and_the_run_passes_if_it_recovers_in_
     assert (after.requests.failed, after.slo.judged, after.outcome.passed) == (60, 200, True)
     assert (summary.requests.sent, summary.slo.judged, summary.slo.met) == (600, 400, True)
     assert "it recovered 5.9 s after the spike" in summary.verdict
+    assert facts.facts(summary, None)["SLO"].startswith("in the time that was judged: 100% within")
+    assert facts.about(summary, None, run.config)["SLO"].endswith(
+        "not judged at 10 requests/s, or for 10 s after"
+    )
     assert [row[-1].text for row in tables.stages(summary, None).rows] == ["met", "not judged", "met"]
     assert (summary.sweep, [load for load, _ in loads_of(summary)]) == (None, [summary])
 

@@ -20,7 +20,7 @@ from llm_users.metrics.summary import (
     Tokens,
 )
 from llm_users.reports.text.groups import lead_of, steps_of
-from llm_users.text.wording import first_few, number, percent, plural
+from llm_users.text.wording import first_few, loads_of_tenants, number, percent, plural
 
 _MOST_NAMED, _MOST_SLOS = 12, 5
 _COUNTED_BY = {
@@ -121,8 +121,15 @@ def about(summary: Summary, search: SearchResult | None, config: Config | None) 
     load = _listed(loads) if len(loads) > 1 else summary.load
     if search and len(steps) > 1:
         load = f"{len(steps)} steps from {steps[0].load} to {steps[-1].load}"
+    if config and config.workload.tenants and len(loads) > 1:
+        load += f" beside {loads_of_tenants(config.workload.tenants)}"
     warmup = f", after {number(summary.warmup_s)} s of warm-up" if summary.warmup_s else ""
     terms = _terms(summary.slo)
+    if spikes := [stage.load for stage in summary.stages if not stage.judge]:
+        recovery = config and config.slo.recovery
+        terms += f"; not judged at {_listed(spikes)}" + (
+            f", or for {number(recovery)} s after" if recovery else ""
+        )
     found = {
         "Workload": _workload(summary, config),
         "Load": f"{load}; {number(summary.duration_s)} s measured{warmup}",
@@ -249,10 +256,16 @@ def facts(summary: Summary, search: SearchResult | None) -> dict[str, str]:
         "SLO": _attainment(group.slo),
         "Cost": _cost(group.cost),
     }
+    scopes = dict.fromkeys(of_load, scope)
+    if not all(stage.judge for stage in summary.stages):
+        scopes["SLO"] = "in the time that was judged"
     found = {
         "Requests": _requests(summary),
         "Retries": _retries(summary),
-        **{name: f"{scope}: {text}" if scope and text else text for name, text in of_load.items()},
+        **{
+            name: f"{scopes[name]}: {text}" if scopes[name] and text else text
+            for name, text in of_load.items()
+        },
         "Own SLOs": ". ".join(f"{name} needs {terms}" for name, terms in _own_slos(summary).items()),
         "Tokens": _counted(summary.tokens),
         "Cache": _cache(summary.tokens),
