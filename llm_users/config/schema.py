@@ -97,10 +97,11 @@ class Config(Section):
                 "load.ramp is for users, and a rate is not ramped. "
                 "To ramp a rate, use a stage such as {rate: 1, to: 20, duration: 60}."
             )
-        if self.load.users and self.load.max_in_flight != Load().max_in_flight and not self.search:
+        is_timed = self.search or any(tenant.rate for tenant in self.workload.tenants)
+        if self.load.users and self.load.max_in_flight != Load().max_in_flight and not is_timed:
             found.append("load.max_in_flight is for a rate or a trace; each user has one request open.")
         if self.slo.recovery is not None and all(stage.judge for stage in self.load.stages):
-            found.append("slo.recovery is not used, as no stage has `judge: false`.")
+            found.append("slo.recovery is not used, as no stage that runs has `judge: false`.")
         return found
 
     @property

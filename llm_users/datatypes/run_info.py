@@ -63,6 +63,8 @@ class UserTime(msgspec.Struct, kw_only=True):
     """Of users that waited because the server had turned them away, by the failure."""
     reached: int | None = None
     """The users at the end, if the ramp had not finished."""
+    tenant: str | None = None
+    """None for the main load."""
 
 
 class RunInfo(msgspec.Struct, kw_only=True):

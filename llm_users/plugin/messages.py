@@ -113,9 +113,9 @@ class Users(msgspec.Struct):
     """The time at which each user that stopped by itself did so."""
     error: str | None = None
     """The exception of a user whose tasks always raise."""
-    held: dict[str, int] = {}
-    """The users that wait because the server has turned them away, by the failure."""
-    of_tenants: int = 0
+    held: list[tuple[str | None, str, int]] = []
+    """The users that wait because the server has turned them away: the tenant, the failure and the count."""
+    of_tenants: dict[str, int] = {}
     """They are not among `active`."""
 
 

@@ -120,6 +120,8 @@ class Source:
             raise StopIteration
         job, events = self._next_of(self._draw())
         job.index = self._index * self._loads
+        if job.scenario in self.tenants:  # A row's name, under which its figures would mix with the tenant's.
+            job.scenario += " (trace)"
         if events:
             self._latest.append((self._index, events))
         self._index += 1

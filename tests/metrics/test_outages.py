@@ -243,3 +243,24 @@ def test_a_server_that_the_spike_brought_down_is_no_retry_storm():
     burst = np.arange(20, 30, 1 / 40).tolist() + np.arange(30, 60, 0.1).tolist()
     down = [each for at in burst for each in retried(at, failure(at, "http_503", e2e_ms=1505))]
     assert "RetryStorm" not in findings_of(run_of(steady(seconds=20) + down, SLO, duration=60))
+
+
+def test_a_request_that_the_spike_spoiled_is_not_judged_unless_it_had_missed_already():
+    def passes(*more):
+        return spiked([], records=[*steady(), *more], settings={"slo.tpot_ms": 30}).summary().outcome.passed
+
+    assert passes(*(record(19.7, 100, 90) for _ in range(9)))
+    assert passes(*(failure(19.7, "timeout", e2e_ms=5000) for _ in range(9)))
+    assert not passes(*(record(18, 100, 90) for _ in range(9)))
+    assert not passes(*(record(19, 900, 90) for _ in range(9)))
+
+
+def test_a_server_that_refuses_nearly_all_is_no_retry_storm_and_one_that_is_mute_is_in_doubt():
+    burst = np.arange(20, 30, 1 / 40).tolist() + np.arange(30, 60, 0.1).tolist()
+    lasts = [
+        failure(at, "http_503", e2e_ms=1505) if n % 20 else record(at, 1600) for n, at in enumerate(burst)
+    ]
+    broken = [each for last in lasts for each in retried(last.elapsed, last)]
+    assert "RetryStorm" not in findings_of(run_of(steady(seconds=20) + broken, SLO, duration=60))
+    mute = findings_of(play(Server(timeout=2, attempts=3), spike(after=20), 1)[0])["RetryStorm"]
+    assert "a server that has hung looks the same" in mute.text

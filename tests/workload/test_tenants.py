@@ -82,3 +82,9 @@ def test_a_scenarios_key_is_needed_hidden_and_sent_as_the_api_wants_it(monkeypat
     assert (
         load_config(tmp_path / "config.yaml") == config == Config.model_validate(config.dump_with_secrets())
     )
+
+
+def test_rows_with_a_tenants_name_are_kept_apart_from_it(tmp_path):
+    rows = [{"timestamp_s": 0, "input_tokens": 9, "output_tokens": 2, "scenario": "batch"}]
+    config = configure(trace=jsonl(tmp_path, rows), scenarios=[{"name": "batch", "rate": 1}])
+    assert [each.scenario for each in play(config, 5)] == ["batch (trace)"]

@@ -239,7 +239,7 @@ def _warnings(named: list[tuple[str, Sequence[Result]]], setups: list[Setup]) ->
     tried = {point.size for setup in setups for point in setup.points}
     for setup in setups:
         points = setup.points
-        if setup.may_serve_more and len(tried) > 1:
+        if setup.may_serve_more and len(tried) > 1 and points[-1].size:
             yield f"{setup.name} passed at its highest load, {points[-1].load}, so it may serve more."
         if not setup.capacity and (undecided := [point.load for point in points if point.met is None]):
             yield (

@@ -16,6 +16,7 @@ _BURST = 1.25
 _SIGMAS = 3
 _SHORTEST_S = 3.0
 _LEAST_ADDED = 0.5
+_STILL_SERVED = 0.5
 
 
 def find(rows: Rows, each_stands_for: float, summary: Summary) -> Candidate | None:
@@ -47,9 +48,10 @@ def _after_burst(rows: Rows, each_stands_for: float, summary: Summary, outage: O
         return None
     after = (rows.start > passed) & (rows.start < outage.to_s)
     new, retries = int((after & ~rows.retry).sum()), int((after & rows.retry).sum())
-    # A server that is down is retried as much, but serves nothing and keeps nobody waiting.
-    works = (rows.served | rows.hung_up)[after & (rows.start > passed + seconds / 2)].any()
-    if not (new and works) or retries < _LEAST_ADDED * new:
+    # An overloaded server keeps serving, or keeps clients waiting. One that is broken refuses them at once.
+    late = after & (rows.start > passed + seconds / 2)
+    serves = rows.served[late].sum() >= _STILL_SERVED * held * seconds / 2
+    if not (new and (serves or 2 * rows.hung_up[late].sum() > late.sum())) or retries < _LEAST_ADDED * new:
         return None
     rate, total = (count * each_stands_for / seconds for count in (new, new + retries))
     lasted = (
@@ -57,8 +59,10 @@ def _after_burst(rows: Rows, each_stands_for: float, summary: Summary, outage: O
     )
     text = (
         f"Retries kept the overload going {lasted} after the burst had passed at {passed:,.1f} s. "
-        f"New requests were back at {number(rate)} a second, which it can serve, but retries "
+        f"New requests were back at {number(rate)} a second, which it had served, but retries "
         f"added {share(retries / new)}, to make {number(total)}. Give clients fewer attempts or a longer "
         "backoff, and have the server refuse at once, with Retry-After, what it cannot serve in time."
     )
+    if outage.ongoing and not serves:
+        text += " First check in its log that it was still working: a server that has hung looks the same."
     return Candidate(RetryStorm(text, seconds, retries / new), 1000 * seconds)

@@ -59,8 +59,8 @@ def _proved(checks: Iterable[Check], among: int, fewest: int = _FEWEST_UNFINISHE
 
 def _of_requests(window: WindowEvidence, case: OnTime | None) -> Judged:
     parts, scenarios = window.parts[case], window.scenarios[case]
-    # A tenant with the run's SLO is held to it as any such scenario is, unless there is nothing but those.
-    strict = [part for part in parts if part.has_own_slo or not part.scenario] or parts
+    # A tenant with the run's SLO is held to it as any such scenario is.
+    strict = [part for part in parts if part.has_own_slo or not part.scenario]
     judged, scenarios = _judge_parts(strict), [*scenarios, *(part for part in parts if part not in strict)]
     fewest = 1 if window.subject == RUN else _FEWEST_UNFINISHED
     judged.checks.extend(_proved(_judge_parts(scenarios).checks, len(scenarios), fewest))
@@ -76,6 +76,7 @@ def judge_window(window: WindowEvidence) -> tuple[Judged, Generator]:
         *offered.held_off(subject, window.tester.load),
         served.silence(window),
         *map(slo.drawn, window.undrawn),
+        *slo.main_load(window),
         *slo.flows_timed(window),
     ]
     of_requests, percentiles = _of_requests(window, None)

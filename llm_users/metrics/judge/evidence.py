@@ -173,6 +173,8 @@ class WindowEvidence(Struct, kw_only=True):
     """Those that share an SLO with other requests, each by itself."""
     undrawn: list[str]
     """The scenarios that have an SLO of their own, and no request."""
+    main_load_sent: bool
+    """False if there is one, and all requests were those of tenants."""
     new_prompts_cut: bool
     """Somewhere in the run, the server's count was far too low for a prompt that it had never seen."""
     leaks: int

@@ -33,6 +33,12 @@ def drawn(scenario: str) -> Check:
     return Subject("scenario", scenario).check(Kind.DRAWN, reason, undecided=True, count=0, needed=1)
 
 
+def main_load(window: WindowEvidence) -> Iterator[Check]:
+    if not window.main_load_sent:
+        reason = "only the tenants sent requests, and the main load none"
+        yield window.subject.check(Kind.DRAWN, reason, undecided=True, count=0, needed=1)
+
+
 def flows_timed(window: WindowEvidence) -> Iterator[Check]:
     if window.slo.bound("flow_ms") is not None and any(part.ok for part in window.parts[None]):
         reason = None if window.flows else "slo.flow_ms could not be judged, as no flow was timed"

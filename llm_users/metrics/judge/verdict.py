@@ -120,13 +120,15 @@ def _no_success(summary: Summary) -> str:
 
 
 def _success(summary: Summary) -> str:
-    requests, slo = summary.requests, summary.slo
+    requests, slo, all_judged = summary.requests, summary.slo, all(each.judge for each in summary.stages)
     if (judged := slo.judged + slo.cut_off_within) and any(
         each.slo.bounds for each in (summary, *summary.scenarios.values())
     ):
         result = f"the SLO was met, by {percent(slo.attainment)} of {plural(judged, 'request')}"
     elif slo.percentiles or any(flow.slo.bounded for flow in summary.flows.values()):
-        result = f"the SLO was met, with {plural(requests.begun, 'request')}"
+        result = f"the SLO was met, with {plural(requests.begun if all_judged else judged, 'request')}"
+    elif not all_judged:
+        result = f"{slo.good:,} of {plural(slo.judged, 'request')} succeeded"
     elif requests.ok == requests.begun > 1 and not requests.dropped:
         result = f"all {requests.ok:,} requests succeeded"
     elif not requests.ok:
@@ -149,7 +151,7 @@ def _success(summary: Summary) -> str:
         if (rate := summary.throughput.of(name)) is not None
     ]
     # The run's figures include a spike, so they would not be of the time that was judged.
-    facts = ", ".join([*flows[:2], *latencies[:2], *rates[:1]]) * all(each.judge for each in summary.stages)
+    facts = ", ".join([*flows[:2], *latencies[:2], *rates[:1]]) * all_judged
     return result + _pooled(summary) + (f": {facts}" if facts else "")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from llm_users.datatypes.run_info import RunInfo, WorkerInfo
+from llm_users.datatypes.run_info import RunInfo, UserTime, WorkerInfo
 from llm_users.metrics.judge.evidence import LoadEvidence
 from llm_users.metrics.judge.tester import FULL_CPU
 from llm_users.metrics.tally.group import Requests
@@ -24,6 +24,16 @@ def _stalled_seconds(workers: Collection[WorkerInfo], begin: float, end: float, 
     ]
 
 
+def _held_s(times: list[UserTime], unjudged: set[int]) -> dict[str, float]:
+    """Of one load, by the cause, in seconds of all its users."""
+    held, planned_s = defaultdict[str, float](float), sum(each.planned_s for each in times)
+    for_each_user = sum(each.seconds for each in times) / planned_s if planned_s else 0
+    for each in times:
+        for cause, user_s in () if each.stage in unjudged else each.held_s.items():
+            held[f"{cause}, for {each.tenant}" if each.tenant else cause] += user_s * for_each_user
+    return held
+
+
 def load_evidence(
     requests: Requests, run: RunInfo, stage: int | None, span: tuple[float, float], run_end: float
 ) -> LoadEvidence:
@@ -35,24 +45,21 @@ def load_evidence(
     # A process with time to spare loses less between two requests than any real client does.
     full = any(worker.cpu_mean >= FULL_CPU for worker in workers)
     idle_s = (totals.idle_ms + full * totals.brief_idle_ms) / 1000
-    closed_s, planned_s = sum(each.seconds for each in times), sum(each.planned_s for each in times)
+    closed_s = sum({each.stage: each.seconds for each in times}.values())  # Loads share a stage's time.
+    planned_s = sum(each.planned_s for each in times)
     if not planned_s:
         closed_s, planned_s = seconds, idle_s + totals.open_ms / 1000
     for_each_user = closed_s / planned_s if planned_s else 0
-    held = defaultdict[str, float](float)
     unjudged = {index for index, phase in enumerate(run.stages) if not phase.judge} - {stage}
-    for each in (each for each in times if each.stage not in unjudged):
-        for cause, user_s in each.held_s.items():
-            held[cause] += user_s * for_each_user
+    by_load = [
+        [each for each in times if each.tenant == tenant] for tenant in dict.fromkeys(t.tenant for t in times)
+    ]
+    held = max((_held_s(own, unjudged) for own in by_load), key=lambda each: sum(each.values()), default={})
     if times:
         stuck = requests.hung_warmups
         inside = np.minimum(stuck["end"], end) - np.maximum(stuck["end"] - stuck["textless"] / 1000, begin)
         held["requests of the warm-up hung"] = float(inside.clip(0).sum()) * for_each_user
-    dropped = (
-        totals.dropped
-        if stage is not None and not run.stages[stage].judge
-        else requests.judged.totals.dropped
-    )
+    dropped = (requests.judged if stage is None or run.stages[stage].judge else requests).totals.dropped
     held["load.max_in_flight was reached"] = dropped / arrivals * seconds
 
     # A late request stands for its share of the time, or for its own delay if that is less.

@@ -63,9 +63,9 @@ class Batch(Columns):
         self.slo = self.numbered("scenario", lambda name: slos.index.get(name, 0))
         self.tenant = self.numbered("scenario", lambda name: slos.tenants.get(name, 0))
         """0 for the main load."""
-        self.part: Ints = np.where(self._excused(run, slos.slos[0].recovery), ~self.slo, self.slo)
-        """The index of its SLO. For a request that is not judged, its complement, which is below 0."""
         self.bounds = bounds = slos.apply(self, self.slo, lateness)
+        self.part: Ints = np.where(self._excused(run, slos), ~self.slo, self.slo)
+        """The index of its SLO. For a request that is not judged, its complement, which is below 0."""
         self._misses = bounds.misses & self.ordinary & (self.ok | self.unfinished)
         self.missed: Mask = self._misses.any(axis=0)
         # Earlier definitions left these out of the attainment, and a stored figure stays as it was.
@@ -86,18 +86,23 @@ class Batch(Columns):
         pause()
         self._set_samples(self._series(lateness))
 
-    def _excused(self, run: RunInfo, recovery: float | None) -> Mask:
-        """Its stage is not judged, or it started within the time to recover from such a stage."""
+    def _excused(self, run: RunInfo, slos: Slos) -> Mask:
+        """It started in an unjudged stage or in the time to recover from one, or such a stage spoiled it."""
         excused, stage = np.zeros(len(self.records), bool), self.column("stage")
+        recovery = slos.slos[0].recovery
         for index, phase in enumerate(run.stages):
             if not phase.judge:
                 recovered = phase.until + recovery - run.start if recovery else -math.inf
                 excused |= (stage == index) | ((stage > index) & (self.start < recovered))
+                began = phase.start - run.start
+                was_late = 1000 * (np.minimum(self.first, began) - self.start) > slos.first_limits(self.slo)
+                spoiled = self.failed | (self.ok & self.bounds.over_a_limit)
+                excused |= (stage < index) & (self.end > began) & spoiled & ~was_late
         return excused
 
     def for_outages(self) -> tuple[Mask, Mask]:
         """The requests that were measured and came to an end or past a bound, and those that missed."""
-        missed = (self.failure & ~self.tester_error) | (self.bounds.beyond & (self.ok | self.cut_off))
+        missed = (self.failure & ~self.tester_error) | (self.bounds.too_slow & (self.ok | self.cut_off))
         return (missed | self.ok | self.giving) & self.ordinary & self.measured, missed
 
     def new_prompts_cut(self) -> int:

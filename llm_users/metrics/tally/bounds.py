@@ -56,21 +56,24 @@ class BoundResults(NamedTuple):
     misses_at_least: Mask
     """It misses a bound even if the tester's lateness accounts for as much as it can."""
     misses_at_most: Mask
-    beyond: Mask
-    """It is too slow for some bound, be it one for each request or on a percentile."""
+    over_a_limit: Mask
+    """Be that one for each request, or one on a percentile."""
+    too_slow: Mask
+    """Over a limit by enough to count towards an outage."""
 
 
 class Slos:
     """The run's SLO, at index 0, and after it those of the scenarios that are judged apart.
 
-    Those are the tenants, and any that have an SLO of their own.
+    Those are any that have an SLO of their own, and the tenants beside a main load.
     """
 
     def __init__(self, config: Config) -> None:
         own = {
             each.name: slo
             for each in config.workload.scenarios
-            if (slo := each.slo or config.slo) != config.slo or each.is_tenant
+            if (slo := each.slo or config.slo) != config.slo
+            or (each.is_tenant and not config.has_only_tenants)
         }
         self.tenants = {each.name: number for number, each in enumerate(config.workload.tenants, 1)}
         self.slos = [config.slo, *own.values()]
@@ -87,6 +90,11 @@ class Slos:
                 at = index, ROW[bound.figure]
                 self._tightest[at] = np.fmin(self._tightest[at], bound.limit)
                 self._too_slow[at] = np.fmin(self._too_slow[at], bound.too_slow)
+
+    def first_limits(self, which: Ints) -> Floats:
+        """For each record, the longest that any bound lets it wait for its first token. NaN if none does."""
+        limits: Floats = np.fmin.reduce(self._tightest[:, [*_TO_FIRST, _TO_END]], axis=1)[which]
+        return limits
 
     def apply(self, c: Columns, which: Ints, lateness: Lateness) -> BoundResults:
         """`which` is the index of each record's SLO."""
@@ -132,5 +140,6 @@ class Slos:
             exempt=has_no_tokens & limited.any(axis=0) & ~limited[~_STREAMED].any(axis=0),
             misses_at_least=np.logical_or.reduce(reached - lateness.added > limits),
             misses_at_most=np.logical_or.reduce(reached + lateness.taken > limits),
-            beyond=np.logical_or.reduce(reached - lateness.added > self._too_slow.T.take(which, axis=1)),
+            over_a_limit=np.logical_or.reduce(reached > tightest),
+            too_slow=np.logical_or.reduce(reached - lateness.added > self._too_slow.T.take(which, axis=1)),
         )

@@ -27,7 +27,7 @@ from llm_users.metrics.tally.recent import LastMinute
 from llm_users.metrics.tally.sample import Sample
 from llm_users.metrics.tally.server_view import ServerTally
 from llm_users.metrics.tally.service import ServiceTimes
-from llm_users.metrics.tally.silence import SilenceTracker, Span
+from llm_users.metrics.tally.silence import SilenceTracker, Span, joined
 from llm_users.metrics.tally.stage import SETTLING_SHARES, StageTally
 from llm_users.metrics.tally.timeline import Series, Timeline
 
@@ -37,6 +37,16 @@ _FLOWS = -1
 """Their number among the loads, beside 0 for the main load and those of the tenants."""
 _GAP_BYTES = 80
 """Gaps of this size are as much work as a record."""
+
+
+def _servers_of_loads(config: Config) -> Ints:
+    """A number for the main load and each tenant. It is the same where their targets and models are.
+
+    One server's replies must not hide that another is silent.
+    """
+    loads = [config.main_scenarios, *([each] for each in config.workload.tenants)]
+    served_by = [{(each.target, *each.models) for each in load} for load in loads]
+    return np.array([next(at for at, other in enumerate(served_by) if own <= other) for own in served_by])
 
 
 class Collector:
@@ -60,9 +70,16 @@ class Collector:
         self._flows = Flows(config.slo)
         self._details = Details()
         self._waits = Waits()
-        self._silence = SilenceTracker()
+        self._servers = _servers_of_loads(config)
+        self._silences = defaultdict[int, SilenceTracker](SilenceTracker)
         self._growth = Growth()
         self._outages = Outages()
+        self._may_mostly_fail = {
+            number
+            for number, each in enumerate(config.workload.tenants, 1)
+            if each.slo and each.slo.max_error_rate >= 0.5 > config.slo.max_error_rate
+        }
+        """Tenants that are meant to be turned away, so that it is no outage."""
         self._cache_ages = CacheAges()
         self._timeline = Timeline()
         self.server = ServerTally(config.target, run, self._timeline.tokens_between)
@@ -130,9 +147,11 @@ class Collector:
         self._last_minute.add(batch, errors)
         pause()
         self._waits.add(batch, keys["scenario"], keys["stage"])
-        self._silence.add(batch)
+        servers = self._servers[batch.tenant]
+        for server in set(servers.tolist()):
+            self._silences[server].add(batch, servers == server)
         known, missed = batch.for_outages()
-        for tenant in set(batch.tenant.tolist()):
+        for tenant in set(batch.tenant.tolist()) - self._may_mostly_fail:
             its = known & (batch.tenant == tenant)
             self._outages.add(tenant, batch.start[its], missed[its])
         self._cache_ages.add(batch)
@@ -189,4 +208,8 @@ class Collector:
 
     def _silent_spans(self) -> list[Span]:
         starts = [phase.start - self.run.start for phase in self.run.stages]
-        return self._silence.spans(self._waits, lambda at: int(np.searchsorted(starts, at, "right")) - 1)
+        return joined(
+            span
+            for each in self._silences.values()
+            for span in each.spans(self._waits, lambda at: int(np.searchsorted(starts, at, "right")) - 1)
+        )

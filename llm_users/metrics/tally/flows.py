@@ -41,6 +41,7 @@ class Flows:
         self._limits = {name: limit for name, limit in slo.limits.items() if name == _FIGURE}
         self._limit = self._limits.get(_FIGURE, np.inf)
         self._percentiles = [bound for bound in slo.percentiles if bound.figure == _FIGURE]
+        self._too_slow = min([self._limit, *(each.too_slow for each in self._percentiles)])
         self._names, self._error_names = Names(), Names()
         self._counts: dict[int | None, dict[str, _Counts]] = defaultdict(lambda: defaultdict(_Counts))
         """By stage, with None for the whole run, and then by name."""
@@ -52,7 +53,12 @@ class Flows:
         began, unjudged = run.start, run.unjudged_spans(self._slo.recovery)
         for flow in (each for each in flows if not each.warmup):
             stages = {None, flow.stage}
-            if flow.stage is not None and any(low <= flow.start - began < high for low, high in unjudged):
+            # One that has met its bound, or has passed it by the time of a spike, is not spoiled by that.
+            start = flow.start - began
+            spoiled_until = start + min(flow.flow_ms, self._too_slow) / 1000 * self._missed(flow)
+            if flow.stage is not None and any(
+                low <= spoiled_until and start < high for low, high in unjudged
+            ):
                 stages = set() if run.stages[flow.stage].judge else {flow.stage}
             for stage in stages:
                 sorted_out[stage, self._names.kept(flow.name)].append(flow)
@@ -75,10 +81,11 @@ class Flows:
 
     def for_outages(self, flows: Sequence[Flow], began: float) -> tuple[Floats, Mask]:
         """The starts of those that came to an end or past a bound, and which of them missed."""
-        bound = min([self._limit, *(each.too_slow for each in self._percentiles)])
-        known = [f for f in flows if not f.warmup and (f.status != "cut_off" or f.flow_ms > bound)]
-        missed = [flow.status == "failed" or flow.flow_ms > bound for flow in known]
-        return np.array([flow.start - began for flow in known]), np.array(missed, bool)
+        known = [each for each in flows if not each.warmup and (each.status == "ok" or self._missed(each))]
+        return np.array([flow.start - began for flow in known]), np.array([*map(self._missed, known)], bool)
+
+    def _missed(self, flow: Flow) -> bool:
+        return flow.status == "failed" or flow.flow_ms > self._too_slow
 
     def figures(self, stage: int | None, begin: float, end: float, excused_ms: float) -> dict[str, FlowGroup]:
         """A flow has not hung unless it made no progress for longer than `excused_ms`."""

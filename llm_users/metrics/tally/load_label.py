@@ -28,7 +28,9 @@ def _of_users(
     asked = load_of("users", users)
     stops = [at - run.start for at in run.users_stopped if since <= at - run.start < end]
     lost = sum(end - max(at, begin) for at in stops) / (end - begin) if end > begin else 0
-    reached = next((each.reached for each in run.user_time if each.stage == stage), None)
+    reached = next(
+        (each.reached for each in run.user_time if (each.stage, each.tenant) == (stage, None)), None
+    )
     held = min(users if reached is None else reached, most or users)
     if lost < _NOTABLE_STOPS * users:
         stops = []

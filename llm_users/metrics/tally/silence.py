@@ -4,11 +4,11 @@ A frozen server delays only the few requests of a closed loop that are open, so 
 Two things are kept, each in bounded memory: the times at which anything arrived, and the long waits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from llm_users.metrics.stats.arrays import Floats, ratio, tidy
+from llm_users.metrics.stats.arrays import Floats, Mask, ratio, tidy
 from llm_users.metrics.summary import Silence
 from llm_users.metrics.tally.batch import Batch
 from llm_users.metrics.tally.columns import SILENCE_MS, TIMES_USUAL
@@ -32,19 +32,21 @@ class SilenceTracker:
         self._waits = np.empty((0, 5))
         """The start and the end of each long wait, 1 if its reply had begun, and its request's two sizes."""
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, which: Mask) -> None:
         """A pause of ours counts as hearing from the server, as it may have sent something."""
         long = (batch.gaps >= SILENCE_MS) & batch.own_gaps
+        if not which.all():
+            long &= which[batch.gap_owners]
         resumed = batch.gap_ends[long]
         interrupted = batch.gap_owners[long] if long.any() else np.zeros(0, np.intp)
         paused = resumed - batch.gaps[long] / 1000
-        heard = batch.streamed | batch.answered
+        heard = (batch.streamed | batch.answered) & which
         first = batch.first - np.where(batch.streamed, batch.late_first, batch.late_last) / 1000
         quiet_from = batch.end - batch.silent / 1000
         last = np.where(batch.answered, batch.end, np.maximum(quiet_from, batch.last))
         self._hear(np.concatenate((first[heard], resumed)), np.concatenate((last[heard], paused)))
 
-        sent, never_ended = batch.due + batch.lag / 1000, batch.sent & ~batch.answered
+        sent, never_ended = batch.due + batch.lag / 1000, batch.sent & ~batch.answered & which
         begins = np.concatenate((sent[heard], paused, quiet_from[never_ended]))
         ends = np.concatenate((first[heard], resumed, batch.end[never_ended]))
         # Requests that are given up before any reply may together cover a long silence, one after another.
@@ -121,6 +123,17 @@ class SilenceTracker:
             if totals[index] >= explained:
                 spans += its
         return spans
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """In their order, and those that overlap as one."""
+    found: list[Span] = []
+    for begin, end in sorted(spans):
+        if found and begin < found[-1][1]:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((begin, end))
+    return found
 
 
 def silence_figures(spans: list[Span], begin: float, end: float, left_out: Sequence[Span] = ()) -> Silence:

@@ -12,7 +12,7 @@ from llm_users.datatypes.figures import LATENCIES
 from llm_users.datatypes.record import Record
 from llm_users.metrics.answers.cost import cost_of
 from llm_users.metrics.answers.sweep import sweep_of
-from llm_users.metrics.checks import Check, Outcome, Scope, reasons_of
+from llm_users.metrics.checks import Check, Scope
 from llm_users.metrics.judge import conditions, kept, recovery
 from llm_users.metrics.judge.conditions import Judged
 from llm_users.metrics.judge.evidence import RUN, SloEvidence, Subject, TesterEvidence, WindowEvidence
@@ -104,8 +104,11 @@ class Tally(Collector):
         )
 
     def stage(self, index: int) -> Stage:
-        """A stage's figures so far, without intervals and tails."""
-        return self._stage_figures(index, self.elapsed, self._classified_suspects(), self._silent_spans())[0]
+        """A stage's figures so far, without intervals and tails. It has `scenarios` only beside tenants."""
+        suspects = self._classified_suspects()
+        stage, _ = self._stage_figures(index, self.elapsed, suspects, self._silent_spans())
+        stage.scenarios = self._scenarios_of(stage, suspects) if self._slos.tenants else {}
+        return stage
 
     def scenario_checks(self, index: int) -> list[Check]:
         """Each scenario of a stage by itself. The stage's own checks have only the misses that are proved."""
@@ -204,6 +207,9 @@ class Tally(Collector):
                     for each in self.config.workload.scenarios
                     if each.slo and not (each.name in scenarios and scenarios[each.name].judged.counts.sent)
                 ],
+                main_load_sent=self.config.has_only_tenants
+                or not scenarios
+                or any(name not in self._slos.tenants for name in scenarios),
                 new_prompts_cut=self._new_prompts_cut > 0,
                 leaks=leaks.total() if stage is None else leaks[stage],
                 flows=list(flows.values()),
@@ -427,12 +433,7 @@ class Tally(Collector):
             else None,
             outages=self._outages.found(),
         )
-        for spike in recovery.spikes(summary):
-            spike.recovery_s = recovery.seconds_to_recover(spike, summary, config.slo.recovery)
-        recovered = list(recovery.recovery(summary, config.slo.recovery, judged))
-        if not Outcome(recovered).passed:
-            reasons = [*reasons_of(recovered), *summary.slo.reasons]
-            summary.slo = replace(summary.slo, met=False, undecided=False, reasons=reasons)
+        recovered = recovery.judge_spikes(summary, config.slo.recovery, judged)
         summary.checks = [
             *conditions.judge_run(summary, [*window.checks, *recovered], requests.giving),
             *conditions.missed_in_stages(summary, config.load.sweep),

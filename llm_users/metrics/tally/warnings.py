@@ -41,6 +41,9 @@ def warnings(
     yield from _about_the_load(summary)
     if summary.requests.ok:
         yield from _about_the_parts(summary)
+    rows = [each.name for each in config.workload.scenarios if config.workload.trace and not each.is_tenant]
+    if unused := [name for name in rows if name not in summary.scenarios]:
+        yield f"No row of the trace that was played names the scenario {first_few(unused, _MOST_NAMED)}."
     yield from _about_the_streams(summary, totals, details)
     yield from _about_the_replies(summary, totals, details)
     yield from _about_the_tokens(summary, totals, config, run)

@@ -52,8 +52,8 @@ class Pacer:
         self._unclaimed: dict[Arrival, None] = {}
         self._ready_at, self._behind = self.sender.now(), 0.0
         """When the user last came out of a reply, a pause or its own code, and how late it was by then."""
-        self._held: tuple[float, str] | None = None
-        """Until when the server has turned the user away, and with which failure."""
+        self._held: tuple[float, tuple[str | None, str]] | None = None
+        """Until when the server has turned the user away, and why."""
 
     def set_up_for_arrivals(self) -> None:
         """`on_start` for the instance that serves an open loop. What it sends counts as warm-up."""
@@ -266,7 +266,7 @@ class Pacer:
         if record.status != "failed":  # No tester keeps up with instant refusals, so those do not count.
             self._behind = max(now - record.start - (record.e2e_ms or 0) / 1000, 0)
         elif pause := record.retry_after_s or self._pause_after(record.error):
-            self._held = now + pause, f"{record.error}{' in the warm-up' * record.warmup}"
+            self._held = now + pause, self.sender.why_held(record, record.warmup)
 
     def _pause_after(self, error: str | None) -> float:
         if self.sender.schedule.server_loading:

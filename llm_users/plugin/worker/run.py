@@ -1,7 +1,6 @@
 """One process's share of a run: it follows the master's messages, and reports five times a second."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +57,7 @@ class WorkerRun:
         self.arrivals = Arrivals(environment, self.sender)
         tenants = self.config.workload.tenants
         self.tenant_queues = {each.name: JobQueue(self._report_wanted.set) for each in tenants if each.users}
-        self.tenant_users = 0
+        self.tenant_users: dict[str, int] = {}
         self.deadline = math.inf
         """When open requests are cut off."""
         self._started = self._left = self._raised = False
@@ -177,9 +176,9 @@ class WorkerRun:
         self._reported = now
         self._cpu.update()
         self._raised |= locust_compat.take_unhandled_exception()
-        users = self.user_tracker.report(sender.epoch)
+        users = self.user_tracker.report(sender.epoch, sender.warm_ups_held)
         users.active += any(arrival.claimed for arrival in arrivals.pending)  # It has a request to send yet.
-        users.of_tenants, users.held = self.tenant_users, dict(sender.warm_ups_held + Counter(users.held))
+        users.of_tenants = self.tenant_users
         self._send(
             Report(
                 time=now,

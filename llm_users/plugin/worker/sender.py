@@ -37,10 +37,11 @@ class Sender:
     ) -> None:
         self.name, self._outbox, self._report_soon, self.epoch = name, outbox, report_soon, epoch
         self._load, self._retries = config.load, config.workload.retries
+        self._tenants = {each.name for each in config.workload.tenants if each.users}
         self.schedule, self.lease, self.usage = Schedule(), Lease(-math.inf), Usage()
         self.leaving = self.closed = False
         self.in_flight, self._cap = 0, config.load.max_in_flight
-        self.warm_ups_held = Counter[str]()
+        self.warm_ups_held = Counter[tuple[str | None, str]]()
         """The users that wait to retry a request of the warm-up, whose latency no figure will show."""
         self.busy: set[Any] = set()
         """The greenlets that have a request open, or are running its listeners."""
@@ -56,6 +57,11 @@ class Sender:
     def near_cap(self) -> bool:
         """Whether half of this worker's share of `load.max_in_flight` is open."""
         return 2 * self.in_flight + 1 >= self._cap
+
+    def why_held(self, refusal: Record, warmup: bool) -> tuple[str | None, str]:
+        """The tenant whose user waits, if it is one's, and the failure."""
+        tenant = refusal.scenario if refusal.scenario in self._tenants else None
+        return tenant, f"{refusal.error}{' in the warm-up' * warmup}"
 
     def follow(self, schedule: Schedule) -> None:
         self.schedule, self._cap = schedule, max(self._load.max_in_flight // schedule.workers, 1)
@@ -187,7 +193,7 @@ class Sender:
 
     def _back_off(self, until: float, refusal: Record, held: bool) -> bool:
         """False if the request was cut off meanwhile."""
-        cause = f"{refusal.error} in the warm-up"
+        cause = self.why_held(refusal, warmup=True)
         self.warm_ups_held[cause] += held
         try:
             if gevent.getcurrent() not in self._exchanging:

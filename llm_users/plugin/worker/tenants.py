@@ -55,4 +55,4 @@ class TenantUsers:
             for place in wanted[len(users) :]:
                 users.append(user := TenantUser(self._environment, run, closed_loop=True))
                 self._spawn(user.use, run.tenant_queues[name], place * _STAGGER)
-        run.tenant_users = sum(map(len, self._users.values()))
+        run.tenant_users = {name: len(users) for name, users in self._users.items()}

@@ -24,8 +24,8 @@ class UserTracker:
         self._failing: dict[Any, tuple[int, float, str]] = {}
         """For each user that has raised since its last request: how often, since when, and what."""
         self._errors: set[str] = set()
-        self.held: dict[Any, str] = {}
-        """The users that wait because the server has turned them away, with the failure."""
+        self.held: dict[Any, tuple[str | None, str]] = {}
+        """The users that wait because the server has turned them away, with their tenant and the failure."""
         self.error_is_repeat = False
         """Whether to hide the latest traceback: it was shown before, or it ends the run with a message."""
 
@@ -67,12 +67,13 @@ class UserTracker:
         if len(self._errors) < _MOST_ERRORS:
             self._errors.add(text)
 
-    def report(self, epoch: float) -> Users:
+    def report(self, epoch: float, also_held: Counter[tuple[str | None, str]]) -> Users:
         long_ago = monotonic() - _ERRORS_FOR
         errors = [
             text for n, since, text in self._failing.values() if n >= _ERRORS_IN_A_ROW and since < long_ago
         ]
         idle = len(self._finished) + len(errors)
         stopped = [round(time + epoch, 3) for time in self._stopped]
-        active, held = max(len(self._alive) - idle, 0), dict(Counter(self.held.values()))
+        active = max(len(self._alive) - idle, 0)
+        held = [(*why, count) for why, count in (Counter(self.held.values()) + also_held).items()]
         return Users(active, idle + len(stopped), stopped, next(iter(errors), None), held)

@@ -257,7 +257,7 @@ def facts(summary: Summary, search: SearchResult | None) -> dict[str, str]:
         "Cost": _cost(group.cost),
     }
     scopes = dict.fromkeys(of_load, scope)
-    if not all(stage.judge for stage in summary.stages):
+    if len({stage.judge for stage in summary.stages}) > 1:
         scopes["SLO"] = "in the time that was judged"
     found = {
         "Requests": _requests(summary),

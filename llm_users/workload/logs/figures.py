@@ -30,7 +30,7 @@ def describe_calls(
             database.execute(_PEAK, (first, span * MICROSECONDS)).fetchone() for span in (1, 60)
         )
         sustained = f", {number(minute / 60)} in the busiest minute" if seconds > 60 else ""
-        rate = number((calls - 1) / seconds)
+        rate = number(min((calls - 1) / seconds if has_fractions else calls / (seconds + 1), second))
         yield f"Rate: {rate} requests/s{sustained}; the peak is {second:,} in one second."
         if second > 1 and not has_fractions:
             yield "The times are whole seconds, so the calls of each second will leave at once."
@@ -48,9 +48,14 @@ def describe_calls(
     logged = f"; the server had cached {percent(cached / counted)}" if counted else ""
     yield f"Cacheable: {percent(share)} of the input tokens{logged}."
     sources = (
-        f"{evidence} for {plural(count, 'call')}" for evidence, count in prefixes.evidence.most_common()
+        f"{evidence} for {plural(count, 'call')}"
+        for evidence, count in prefixes.evidence.most_common()
+        if evidence != "nothing"
     )
-    yield f"Shared prefixes are known from {', and from '.join(sources)}."
+    if known := ", and from ".join(sources):
+        yield f"Shared prefixes are known from {known}."
+    if unknown := prefixes.evidence["nothing"]:
+        yield f"No prefix is shared by {plural(unknown, 'call')} with neither text nor a cached count."
     if counted and cached / counted > share + _NOTABLE_GAP:
         yield (
             "The replay will hit the cache less than production did: it starts with a cold cache, and its "

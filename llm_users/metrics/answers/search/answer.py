@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from llm_users.config import Config
-from llm_users.metrics.answers.search.evidence import BEND, TESTER, Condition, Evidence, condition_of
+from llm_users.metrics.answers.search.evidence import BEND, NO_ROOM, TESTER, Condition, Evidence, condition_of
 from llm_users.metrics.answers.search.plan import plan_for
 from llm_users.metrics.answers.search.planner import Planner
 from llm_users.metrics.answers.search.result import (
@@ -47,6 +47,7 @@ def capacity_of(steps: Sequence[Step], best: Step | None, evidence: Evidence, pl
     if not (value or evidence.thresholds):
         return Capacity(planner.over, value, low, high)
     least, most = (planner.rounded(min(evidence.quantile(q), planner.highest)) for q in (_TAIL, 1 - _TAIL))
+    least, most = (0 if end <= NO_ROOM else end for end in (least, most))
     if planner.over == "users" and evidence.limiting == BEND and value == planner.lowest:
         least = 1  # Throughput is as flat there as it would be anywhere past the bend.
     return Capacity(planner.over, value, low, high, (min(least, value or least), max(most, value or most)))
@@ -91,6 +92,8 @@ def _remarks(
 ) -> Iterator[str | None]:
     if not best:
         yield went_down(steps)
+        if config.workload.tenants:
+            yield f"the tenants alone may be too much: {loads_of_tenants(config.workload.tenants)}"
         return
     yield gave_up(best)
     if tenants := config.workload.tenants:

@@ -20,7 +20,7 @@ RISK = 0.1
 """The chance, at most, that the capacity is below the load which is given as the answer."""
 _SIGNIFICANCE = 0.01
 _MOST_SPARE = 0.12
-_NO_ROOM = 1e-6
+NO_ROOM = 1e-6
 """The capacity where the tenants alone are too much, as loads lie on a log scale."""
 _RARE = 0.001
 """Where no miss is allowed, the curve is fitted to this share. The hold must still have none."""
@@ -46,8 +46,8 @@ def _is_counted(check: Check) -> bool:
     return check.allowed is not None and bool(check.count) and not in_doubt
 
 
-def _total(group: Group, amount: str) -> float:
-    return stats.mean * stats.count if (stats := group.metrics[amount]) else 0
+def _open_ms(group: Group | None) -> float:
+    return stats.mean * stats.count if group and (stats := group.metrics["e2e_ms"]) else 0
 
 
 class _Tried(NamedTuple):
@@ -66,7 +66,9 @@ class Evidence:
         self._users, self._fewest = config.search.over == "users", config.search.min or 1
         self._burstiness = 0 if self._users or load.arrivals == "constant" else 1 / load.burstiness
         self._sharing = {each.name for each in scenarios if not each.slo or each.slo == config.slo}
-        self._has_timed_tenants = any(each.rate for each in scenarios)
+        targets = {each.target for each in config.main_scenarios}
+        self._in_queue = [each.name for each in scenarios if each.rate and each.target in targets]
+        """The tenants that send to the main load's server, and not less when it is slow."""
         self.slos = [config.slo, *(each.slo for each in scenarios if each.slo)]
         self.bounded = any(slo.limits or slo.percentiles for slo in self.slos)
         self._tried: list[_Tried] = []
@@ -153,22 +155,20 @@ class Evidence:
                 served.append(Served(arrived + beside, (arrived + beside) / behind, math.hypot(*errors)))
                 grew.append(BEND in missed)
         bend = curves.bend_of_rates(served, grew)
-        return bend._replace(loads=np.maximum(bend.loads - beside, _NO_ROOM))
+        return bend._replace(loads=np.maximum(bend.loads - beside, NO_ROOM))
 
     @property
     def _beside(self) -> float:
-        """The rate of the main load that is as much work as the tenants' own. A queue serves both together.
+        """The rate of the main load that is as much work as the tenants that share its queue.
 
-        It goes by input or by output tokens, whichever makes it more.
+        A request's work is taken to be its time, in the steps in which the queue did not grow.
         """
-        tried = [(each, each.stage.main_load) for each in self._tried if each.stage.main_load]
-        if not (tried and self._has_timed_tenants):
+        steps = [each for each in self._tried if BEND not in each.missed] or self._tried
+        main = sum(_open_ms(each.stage.main_load) for each in steps)
+        tenants = sum(_open_ms(each.stage.scenarios.get(name)) for each in steps for name in self._in_queue)
+        if not (main and tenants):
             return 0
-        shares = [0.0]
-        for name in ("input_tokens", "output_tokens"):
-            if main := sum(_total(group, name) for _, group in tried):
-                shares.append(sum(_total(each.stage, name) for each, _ in tried) / main - 1)
-        return max(shares) * fmean([each.load for each, _ in tried], [t.stage.duration_s for t, _ in tried])
+        return tenants / main * fmean([t.load for t in steps], [t.stage.duration_s for t in steps])
 
     @property
     def requests_each(self) -> float:

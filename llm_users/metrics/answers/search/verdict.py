@@ -24,7 +24,7 @@ def _latencies(step: Step) -> str:
     return ", ".join(
         f"median {label_of(name)} {number(stats.p50)} ms (p99 {number(stats.p99)})"
         for name in MAIN
-        if (stats := step.metrics[name])
+        if (stats := (step.main_load or step).metrics[name])
     )
 
 
