@@ -68,14 +68,15 @@ def test_retries_on_workers_are_what_the_server_read_and_count_from_the_first_at
     assert int(run.rows["RETRIED", "default"]["Request Count"]) == summary["requests"]["superseded"]
 
 
-def test_users_that_wait_out_a_retry_after_from_the_warm_up_are_held_off(runs):
-    with Mock(lambda _: GOOD if len(mock.posts) > 3 else response(429, retry_after=60)) as mock:
-        load = {"users": 4, "ramp": 0, "warmup": 1, "duration": 2.5, "drain": 0}
-        workload = {**LENGTHS, "retries": {}, "think_time": 0.05}
+def test_a_tenants_users_that_wait_out_a_retry_after_from_the_warm_up_are_held_off(runs):
+    with Mock(lambda seen: response(429, retry_after=60) if "x-team" in seen.headers else GOOD) as mock:
+        load = {"users": 60, "ramp": 0, "warmup": 2, "duration": 2, "drain": 0}
+        tenant = {"name": "batch", "users": 2, "headers": {"X-Team": "batch"}}
+        workload = {**LENGTHS, "retries": {}, "think_time": 1, "scenarios": [tenant]}
         run = runs.run(runs.config(mock.url, "openai-chat", TARGET, workload, load=load)).wait(1)
 
-    assert "held the load off (http_429 in the warm-up)" in run.summary["verdict"]
-    assert [each.get("superseded") for each in run.records if each["error"] == "http_429"] == [None] * 3
+    assert "held the load off (http_429 in the warm-up, for batch)" in str(run.summary["slo"]["reasons"])
+    assert [each.get("superseded") for each in run.records if each["error"] == "http_429"] == [None] * 2
 
 
 def test_tenants_on_workers_have_their_own_loads_keys_and_models_in_every_stage(runs):
