@@ -138,3 +138,4 @@ def test_a_model_that_is_found_from_the_server_does_not_replace_those_of_the_row
     runs.cli("import", runs.write("log", lines(map(payload, calls))), "--out", "imported").wait(0)
     run = runs.run("imported/config.yaml", "--url", simulator().url, "--api", "openai-chat").wait(0)
     assert run.summary["models"] == {"a": 2, "b": 1}
+    assert load_config(run.folder / "config.yaml").target.model is None
