@@ -7,7 +7,7 @@ from enum import IntEnum, StrEnum
 from typing import Self
 
 _CONFIG_KEY = re.compile(
-    r"(?<![\w./-])(?:target|workload|load|slo)(?:\.\w+|\[\d+\])+"
+    r"(?<![\w./-])(?:target|workload|load|slo|search(?!\.json))(?:\.\w+|\[\d+\])+"
     r"|^(?:label|cost_per_hour|save_text)\b|--url\b|--api\b"
 )
 """A key of the config, or a flag that stands for one."""
@@ -27,6 +27,7 @@ class Fix(StrEnum):
 
     NAME_KEY = "Put the key in an environment variable, and name that in target.api_key_env."
     CHECK_KEY = "Check the key in target.api_key_env."
+    NAME_HOST = "Name the host in the config, or with -H."
     CHECK_ROUTE = "Check target.url, api and model."
     TRUST_CA = "Name its CA in target.ca_file, or set target.verify_tls: false."
     REMOVE_OR = "remove it, or"

@@ -38,10 +38,10 @@ FLAGS = {
     "import": "--out",
     "run": "--out --url --api --set --processes --web --repeat --label --junit --allow-untrusted",
     "worker": "--master-host --master-port --processes",
-    "search": "--out --url --api --set --processes --label --allow-untrusted",
+    "search": "--out --url --api --set --processes --web --label --allow-untrusted",
     "tune": "--out --url --api --set --processes --label --allow-untrusted",
     "compare": "--base --new --tolerance --strict --markdown --junit --html --json --allow-untrusted",
-    "report": "--csv --markdown --html",
+    "report": "--csv --markdown --html --trend",
     "prompts": "-n --jsonl --set",
     "query": """-u --url -mn --model_name -p --prompt -pf --prompt_file -mol --max_output_len -tk --top_k -tpp
         --top_p -t --temperature -it --init_timeout -ol --output_logits -os --output_scores --api
@@ -220,7 +220,7 @@ def test_web_routes_and_locusts_row_types(runs, simulator):
     whole = runs.locust(runs.config(sim.url, "triton-hf", load={"requests": 1}))
     wait_for(lambda: (streamed.folder / "report.html").exists())
 
-    for route in ("/llm/", "/llm/report.html", "/metrics"):
+    for route in ("/llm/", "/llm/runs", "/llm/report.html", "/metrics"):
         assert http(streamed.url + route)[0] == 200, route
     assert http(streamed.url + "/llm/rate", {"rate": 1})[0] == 409  # The route is there, and no rate is.
     rows = json.loads(http(streamed.url + "/stats/requests")[1])["stats"]

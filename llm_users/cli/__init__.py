@@ -19,7 +19,7 @@ COMMANDS = {
     "search": "find the highest load that a server holds, and plan replicas",
     "tune": "try a server with other flags, and name the best beyond noise",
     "compare": "say whether it got slower, beyond noise",
-    "report": "build the reports again from a results folder",
+    "report": "build a run's reports again, or show runs side by side or over time",
     "prompts": "show what would be sent",
     "query": "send one query, with the flags of NeMo's query_inframework_hf.py",
     "llmperf": "run with the flags and result files of llmperf",

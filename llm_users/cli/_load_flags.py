@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from llm_users.plugin.launch import Launched
 
 
-def load_parser(command: str, file_required: bool) -> argparse.ArgumentParser:
+def load_parser(command: str, file_required: bool, web: bool = False) -> argparse.ArgumentParser:
     parser = command_parser(command)
     parser.epilog = (
         "Any other flag goes to Locust, such as -u 8, -t 30s, --csv PREFIX, -f LOCUSTFILE, or "
@@ -25,6 +25,8 @@ def load_parser(command: str, file_required: bool) -> argparse.ArgumentParser:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, as in load.users=8")
     add("--processes", metavar="N", help="send from N processes; -1 for one a core")
     add("--allow-untrusted", action="store_true", help="warn of an untrusted run, instead of status 3")
+    if web:
+        add("--web", action="store_true", help="serve Locust's web UI, and start from its form")
     add("file", metavar="FILE", nargs=None if file_required else "?", help="the YAML config")
     return parser
 

@@ -16,9 +16,8 @@ _Ended = tuple[int, Path | None]
 
 
 def run_parser() -> argparse.ArgumentParser:
-    parser = load_parser("run", file_required=False)
+    parser = load_parser("run", file_required=False, web=True)
     add = parser.add_argument
-    add("--web", action="store_true", help="serve Locust's web UI, and start from its form")
     add("--repeat", type=int, metavar="N", help="run N times, into DIR/1, DIR/2 and so on")
     add("--junit", metavar="FILE", help="write the verdict as JUnit XML")
     return parser

@@ -103,6 +103,11 @@ def dump_config(config: Config, *, digests: bool = False) -> str:
     return write_yaml(data) + digest_comments(path for _, path in _named_files(data) if digests)
 
 
+def files_of(config: Config) -> set[Path]:
+    """The files and folders that a run of it reads."""
+    return {path for _, path in _named_files(config.model_dump(mode="json"))}
+
+
 def _read(path: Path) -> tuple[Document, str]:
     file = TextFile(path)
     text = file.read(CONFIG_BYTES, "a config. Prompts go in a file of their own, named by workload.file.")

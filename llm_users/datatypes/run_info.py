@@ -95,6 +95,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
     allow_untrusted: bool = False
     deserted: bool = False
     """The last worker left, which ended the run early."""
+    refusal: str | None = None
+    """The server refused the first requests, which ended the run. This says how, as a sentence."""
     other_failures: dict[str, int] = {}
     """The commonest failures that have no record: those of ordinary Locust users, and tasks that raised."""
     users_stopped: list[float] = []

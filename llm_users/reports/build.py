@@ -53,6 +53,8 @@ def _write(folder: ResultsFolder, tally: Tally, search: SearchResult | None, pro
 
 def _carry_over(summary: Summary, search: SearchResult) -> None:
     """Steps are meant to miss, but a leak in any of them fails the search, as do results that were lost."""
+    if summary.refusal:
+        search.verdict = summary.verdict
     for kind in (Kind.LEAKS, Kind.STORED):
         if (check := summary.outcome.missed(kind)) and not Outcome(search.checks).missed(kind):
             search.checks.append(check)

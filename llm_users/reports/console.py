@@ -12,14 +12,16 @@ from rich.text import Text
 from llm_users.metrics.answers.compare import Comparison
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.answers.setups import SideBySide
+from llm_users.metrics.answers.trend import Trend
 from llm_users.metrics.answers.tune.contest import Contest
 from llm_users.metrics.answers.tune.result import TuneResult
 from llm_users.metrics.summary import Summary
 from llm_users.reports.folder.files import BYPASS, REPORT
-from llm_users.reports.text import comparisons, facts, headline, tables, tune
+from llm_users.reports.text import comparisons, facts, headline, tables, trend, tune
 from llm_users.reports.text.headline import Badge
 from llm_users.reports.text.table import Table
 from llm_users.text.safe import one_line, printable
+from llm_users.text.wording import plural
 
 _WIDEST, _NARROWEST_WORDS = 100, 6
 _STYLES = {"": "", "good": "green", "bad": "red", "warn": "yellow"}
@@ -135,6 +137,18 @@ def print_setups(sides: SideBySide, report: str | None) -> None:
     page.table(comparisons.all_loads(sides))
     page.table(comparisons.best_loads(sides))
     page.conclude(Badge("", headline.setups_tone(sides)), sides.verdict, sides.warnings)
+    if report:
+        page.path("Report", Path(report))
+
+
+def print_trends(trends: Sequence[Trend], report: str | None) -> None:
+    page = _Terminal()
+    for each in trends:
+        page.line()
+        page.line(f"{each.label or 'Without a label'}: {plural(len(each.runs), 'run')}", "bold")
+        if (changes := trend.changes(each)).rows:
+            page.table(changes)
+        page.conclude(*trend.verdict(each), trend.warnings(each))
     if report:
         page.path("Report", Path(report))
 

@@ -1,6 +1,7 @@
 """How numbers and loads are written, the same in every report."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Protocol
 
 
@@ -50,6 +51,15 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = ((minutes // 60, "h"), (minutes % 60, "min"), (rest, "s"))
     return " ".join(f"{count:,} {unit}" for count, unit in parts if count)
+
+
+def moment(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def host_of(url: str) -> str:
+    """With its port and path, and without its scheme, user or query."""
+    return url.partition("?")[0].split("://")[-1].rpartition("@")[2]
 
 
 def capitalized(text: str) -> str:

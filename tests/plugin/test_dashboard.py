@@ -80,9 +80,9 @@ def test_the_master_shows_its_workers_figures_and_a_new_run_starts_afresh(runs, 
     report = http(f"{web.url}/llm/report.html")[1]
     assert report == (web.folder / "report.html").read_text(encoding="utf-8")
     assert Page(report).chart("Server batch")["x"]
-    assert http(f"{web.url}/llm/runs/1/report.html")[1] == report
+    assert http(f"{web.url}/llm/runs/{web.folder.name}/report.html")[1] == report
     (web.folder / "notes.txt").write_text("private")
-    for missing in ("1/notes.txt", "1/..%2F" + config.name, "0/report.html", "2/report.html"):
+    for missing in (f"{web.folder.name}/notes.txt", f"{web.folder.name}/..%2F{config.name}", "1/report.html"):
         assert http(f"{web.url}/llm/runs/{missing}")[0] == 404
     assert http(f"{web.url}/llm/compare?run=1&run=1")[0] == 400
 
@@ -108,7 +108,7 @@ def test_only_our_own_page_or_a_script_can_change_a_run(runs, simulator):
     wait_for(lambda: state(web).get("rate"))
 
     for elsewhere in ("http://other.invalid", "null", web.url + "0"):
-        for path in ("rate", "load", "stop", "settings"):
+        for path in ("rate", "load", "stop", "settings", "again"):
             assert http(f"{web.url}/llm/{path}", {"rate": 5, "llm_rate": 5}, {"Origin": elsewhere})[0] == 403
     assert http(route, {"rate": 5}, {"Sec-Fetch-Site": "same-site"})[0] == 403
     assert http(f"{route}?rate=5")[0] == 405
@@ -141,6 +141,9 @@ def test_every_route_obeys_the_login_and_the_base_path(runs, simulator):
         ("/llm/load", {"llm_rate": 7}, '"errors":'),
         ("/swarm", {"llm_rate": 8}, "The load was changed"),
         ("/llm/runs/9/run.json", None, "no such run"),
+        ("/llm/runs", None, "RUNNING"),
+        ("/llm/trend", None, "No stored run"),
+        ("/llm/again", {}, "no such run"),
         ("/llm/compare", None, "Choose two runs"),
         ("/llm/report.html", None, "How to repeat"),
         ("/llm/rate", {"rate": 6}, "The rate is now 6"),

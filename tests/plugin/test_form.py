@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from llm_users.plugin.ui.form import NAMES
 from tests.support.runs import LOCUSTFILE, Results, free_port, http, wait_for
 
 QUICK = ("--ttft-ms", 50, "--tpot-ms", 5)
@@ -107,7 +108,7 @@ def test_the_form_reads_no_file_or_variable_and_takes_no_key_elsewhere(runs, sim
     assert "key" in submit(web, host=other.url)["message"]
     assert "no use for it" in post(llm_api="tgi", llm_batch=4)["message"]
     assert "batch cannot go with `api: tgi`" in post(llm_api="auto", llm_batch=4)["message"]
-    http(f"{web.url}/llm/settings", {})
+    http(f"{web.url}/llm/settings", {"reset": " ".join(NAMES)})
     assert (
         "variable"
         in submit(web, llm_config="configs/open.yaml", host=other.url + "?k=${TEAM_KEY}")["message"]

@@ -1,6 +1,7 @@
 """Several set-ups side by side: a curve for each, the frontier over all, and the verdict in words."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from statistics import fmean
@@ -17,7 +18,8 @@ from llm_users.metrics.answers.differences import Result, caveats, differing_set
 from llm_users.metrics.answers.loads import TOKENS_PER_S, Point, Setup, setup_of
 from llm_users.metrics.answers.ranking import TIE, doubt
 from llm_users.metrics.stats.arrays import ratio
-from llm_users.text.wording import number, percent
+from llm_users.metrics.summary import Summary
+from llm_users.text.wording import host_of, moment, number, percent
 
 _SAME = 1.02
 """On the frontier, a point that is worse by less than this is not worse."""
@@ -251,9 +253,28 @@ def _warnings(named: list[tuple[str, Sequence[Result]]], setups: list[Setup]) ->
             yield from caveats(result if repeats[1:] else result._replace(name=name))
 
 
+def _what_differs(summaries: Sequence[Summary]) -> list[str]:
+    """For each run, its model, host and load as far as they differ, and its time where those are alike."""
+    facts = [
+        (each.target.model or "no model", ", ".join(map(host_of, each.target.urls)), each.load_asked)
+        for each in summaries
+    ]
+    telling = [at for at, column in enumerate(zip(*facts, strict=True)) if len(set(column)) > 1]
+    return [
+        " ".join([*(own[at] for at in telling), *[moment(each.start)] * (facts.count(own) > 1)])
+        for own, each in zip(facts, summaries, strict=True)
+    ]
+
+
 def side_by_side(setups: Sequence[Sequence[Result]], names: Sequence[str] | None = None) -> SideBySide:
-    """Each set-up is one run or its repeats. It is called by its label, or else by its entry in `names`."""
+    """Each set-up is one run or its repeats. It is called by its label, or else by its entry in `names`.
+
+    An absolute path is no name for a chart, so whatever tells the set-ups apart is used instead.
+    """
     fallbacks = names or [results[0].name for results in setups]
+    described = _what_differs([results[0].summary for results in setups])
+    if any(map(os.path.isabs, fallbacks)) and len(set(described)) == len(setups) > 1:
+        fallbacks = described
     labels = [results[0].summary.label or name for results, name in zip(setups, fallbacks, strict=True)]
     unique = [
         f"{label} ({name})" if labels.count(label) > 1 else label

@@ -5,7 +5,7 @@ from llm_users.metrics.checks import Check, Kind, Outcome, State, reasons_of
 from llm_users.metrics.judge import served
 from llm_users.metrics.summary import Stage, Summary, Window
 from llm_users.text.safe import one_line
-from llm_users.text.wording import first_few, number, percent, plural, sentence
+from llm_users.text.wording import capitalized, first_few, number, percent, plural, sentence
 
 MANY_UNFINISHED, _MANY_WAITING = 0.25, 0.1
 _MOST_LISTED, _MOST_NAMED = 5, 3
@@ -71,6 +71,8 @@ def _reason(summary: Summary, check: Check) -> str:
 
 def verdict(summary: Summary) -> str:
     """The outcome with its worst reason, and then at most one sentence on what the figures are of."""
+    if summary.refusal and not summary.outcome.missed(Kind.STORED):
+        return capitalized(summary.refusal)
     lead = "" if summary.status == "complete" else f"In this {summary.status} run, "
     sentences = [lead + _outcome(summary), "; ".join(_caveats(summary))]
     return " ".join(map(sentence, filter(None, sentences)))
@@ -197,6 +199,9 @@ def _caveats(summary: Summary) -> list[str]:
         undecided := [stage.load for stage in summary.stages if stage.outcome.needs_samples]
     ):
         found.append(f"there were too few samples to decide at {first_few(undecided, _MOST_NAMED)}")
+    if summary.outcome.untrusted and requests.failures:  # Then the outcome is all about the tester.
+        cause = next((f", most often with {name}" for name in summary.errors), "")
+        found.append(f"{percent(summary.error_rate)} of requests failed{cause}")
     if not summary.outcome.passed:
         return found
     if requests.ok and (unfinished := summary.unfinished - requests.hung) > MANY_UNFINISHED * requests.sent:

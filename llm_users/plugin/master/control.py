@@ -51,8 +51,6 @@ class Master:
         """The settings of the next run."""
         self.run: Run | None = None
         """The latest run that began to send load."""
-        self.folders: list[Path] = []
-        """The results of this process's runs, oldest first."""
         self._exit_status: int | None = None
         """The latest run's. In the web UI, a start that fails does not change it."""
         self._life = Lifecycle(State.IDLE)
@@ -185,6 +183,7 @@ class Master:
         uses_workload = any(not each._has_tasks() and each.workload is None for each in self._classes)
         uses_workload |= any(config.workload.tenants for config in configs.values())
         run = Run(prepare(configs, uses_workload, life, checks), life, self._fleet)
+        run.searching = search
         run.wait_for_workers()
         for each in self._classes:
             each.host = configs[each.__name__].target.url  # For Locust's pages.
@@ -218,8 +217,7 @@ class Master:
             life.end(Ending.NO_WORKERS)
         run.info.deserted = life.ending is Ending.NO_WORKERS
         run.info.other_failures = other_failures(self._runner, run)
-        summary = run.finish(controller.search)
-        self.folders.append(run.folder.path)
+        summary = run.finish()
         if isinstance(life.problem, NoSuchRoute):
             life.problem.fix += (api_hint(run.config, life.problem.target).strip(),)
         if life.problem:

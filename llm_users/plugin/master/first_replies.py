@@ -16,7 +16,11 @@ _SERVED_AFTER = 0.5
 _ROUNDING = 1e-5
 
 
-class NoSuchRoute(InputError):
+class Refused(InputError):
+    """The server refused all of the first requests."""
+
+
+class NoSuchRoute(Refused):
     """The first requests got 404 or 405, as those of a wrong API do."""
 
     target: str | None = None
@@ -101,10 +105,10 @@ def _explain(refusal: Record, target: str | None) -> InputError:
     who = f"targets.{target}" if target else "the server"
     cause = f"{who} refused the first requests ({refusal.error}): {refusal.message}."
     if refusal.error in _KEY_REFUSED:
-        error = InputError(cause, Fix.CHECK_KEY, key="target.api_key_env")
+        error = Refused(cause, Fix.CHECK_KEY, key="target.api_key_env")
     elif refusal.error in _NO_SUCH_ROUTE:
         error = NoSuchRoute(cause, Fix.CHECK_ROUTE, key="target.api")
         error.target = target
     else:
-        error = InputError(cause, Fix.CHECK_ROUTE, key="target.api")
+        error = Refused(cause, Fix.CHECK_ROUTE, key="target.api")
     return error.about_target(target) if target else error

@@ -19,7 +19,7 @@ from llm_users.metrics.summary import Summary
 from llm_users.metrics.tally import Tally
 from llm_users.plugin import messages
 from llm_users.plugin.master.dealer import Dealer
-from llm_users.plugin.master.first_replies import FirstReplies
+from llm_users.plugin.master.first_replies import FirstReplies, Refused
 from llm_users.plugin.master.fleet import Fleet
 from llm_users.plugin.master.lifecycle import Lifecycle, State
 from llm_users.plugin.master.preparation import Prepared
@@ -58,6 +58,8 @@ class Run:
         self.running = False
         """From the start of the load until the results are written."""
         self.summary: Summary | None = None
+        self.searching: Search | None = None
+        """The search whose steps it runs. `search` is its result, once the run has ended."""
         self.search: SearchResult | None = None
         self.users: int | None = None
         """The number of users that is asked for now; None in an open loop."""
@@ -214,7 +216,7 @@ class Run:
     def awaited(self) -> list[WorkerState]:
         return [worker for worker in self.workers.not_drained(self._drains) if worker.connected]
 
-    def finish(self, search: Search | None) -> Summary:
+    def finish(self) -> Summary:
         """After the last drain: write the results, and give the summary."""
         self._fleet.listeners.clear()
         self._greenlets.kill()
@@ -224,7 +226,7 @@ class Run:
         self.workers.mark_lost(self._drains)
         self.results.save(self._warnings)
         self.info.status = self.life.result(any(worker.lost for worker in self.info.workers.values()))
-        self.search = search.result(self.info) if search else None
+        self.search = self.searching.result(self.info) if self.searching else None
         self.summary = self.results.finish(self.search)
         return self.summary
 
@@ -308,6 +310,8 @@ class Run:
     def _check_refusals(self, is_final: bool) -> None:
         if problem := self.first_replies.problem(is_final):
             self.life.fail(problem)
+            if isinstance(problem, Refused):
+                self.info.refusal = problem.cause
 
 
 def as_problem(error: Exception) -> InputError:

@@ -20,7 +20,7 @@ def status_of(life: Lifecycle, run: Run | None) -> Status:
         load, phase = f"the shape {run.info.shape}", None
     elif phase and run.config.has_only_tenants:
         load, phase = loads_of_tenants(run.config.workload.tenants), None
-    elif phase and phase.closed_loop and phase.stage is None and run.users:
+    elif phase and phase.closed_loop and phase.stage is None and run.users is not None:
         load = load_of("users", run.users)
     ends = {
         State.WARMING_UP: schedule.measured_from,

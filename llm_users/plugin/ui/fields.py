@@ -50,6 +50,10 @@ FIELDS = {
         Field("user_count", "Number of users", "load.users", "", _SWEEP),
         Field("spawn_rate", "Ramp up (users/s)", "load.ramp", ""),
         Field("llm_rate", "Requests/s", "load.rate", "", _SWEEP),
+        Field("llm_over", "Measured in", "search.over"),
+        Field("llm_peak", "Peak", "search.peak", hint="Gives the replicas for it"),
+        Field("llm_highest", "Highest load", "search.max", "10000"),
+        Field("llm_step", "Shortest step", "search.step_duration", "automatic", "Shorter is rougher", "s"),
         Field("run_time", "Run time", "load.duration", "no limit", "Such as 90s, 5m or 1h30m", "s"),
         Field("llm_warmup", "Warm-up", "load.warmup", hint="Not measured", unit="s"),
         Field("llm_requests", "Request limit", "load.requests", "no limit"),
@@ -78,13 +82,7 @@ _VERBATIM = ("llm_api", "llm_model", "llm_label")
 _WHOLE_SECTION = {"llm_images": "workload.images", "llm_audio": "workload.audio"}
 """Leaving one of these fields empty removes its whole section from the config."""
 _FLAG_KEYS = {"--url": "target.url", "--api": "target.api"}
-_NO_KEY = (
-    "This page takes no key. Put it in an environment variable, and start llm-users again with "
-    "--set target.api_key_env=NAME, or with a config that says so."
-)
 _FIXES: dict[str, str] = {
-    Fix.NAME_KEY: _NO_KEY,
-    Fix.CHECK_KEY: _NO_KEY,
     Fix.CHECK_ROUTE: "Check target.api, target.url and target.model.",
     Fix.REMOVE_OR: "leave it empty, or",
     Fix.SET_TO_NULL: "",
@@ -123,7 +121,7 @@ def overrides(name: str, text: str) -> UserData:
     if name in _VERBATIM:
         return {field.key: text}
     if name == "host":
-        return {field.key: re.split(r"[,;]?\s+|[,;](?=\w+://)", text)}
+        return {field.key: split_hosts(text)}
     if name in ("user_count", "llm_rate") and len(steps := split_sweep(text)) > 1:
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
             raise InputError(
@@ -133,6 +131,10 @@ def overrides(name: str, text: str) -> UserData:
     braces = "{%s}" if re.match(r"[a-zA-Z][\w.]*: ", text) else "%s"
     value = parse_setting(f"{field.key}={braces % text}")[1]
     return {field.key: text if value is None else value}  # Only an empty field removes a key.
+
+
+def split_hosts(text: str) -> list[str]:
+    return re.split(r"[,;]?\s+|[,;](?=\w+://)", text)
 
 
 def split_sweep(text: str) -> list[str]:
@@ -169,17 +171,47 @@ def set_elsewhere(name: str, config: Config) -> str | None:
     return "system prompt" if workload.system is not None and key == "system_tokens" else None
 
 
-def in_form_words(error: InputError, offered: Collection[str]) -> tuple[str, str]:
-    """The field to show an error beside ("" for none), and its message with labels in place of keys."""
+def _label(key: str, offered: Collection[str]) -> str | None:
+    if (field := _field_of(key, offered)) is None:
+        return None
+    below = key.removeprefix(field.key)
+    return field.label.partition(" (")[0] + (f": {below[1:]}" if below.startswith(".") else "")
+
+
+def note_in_form_words(text: str) -> str:
+    """A verdict, a finding or a warning, with labels in place of keys. A key with no field is spelt out."""
+
+    def name(key: str) -> str:
+        key = _FLAG_KEYS.get(key, key)
+        return _label(key, FIELDS) or f"“{key.partition('.')[2].replace('_', ' ')}” in the config"
+
+    return re.sub(r"`([^`]+)`", r"“\1”", rename_keys(text, name))
+
+
+def in_form_words(error: InputError, offered: Collection[str], restart: str = "") -> tuple[str, str]:
+    """The field to show an error beside ("" for none), and its message with labels in place of keys.
+
+    `restart` is the command that serves this page again, for the host in question.
+    """
 
     def label(key: str) -> str:
-        if (field := _field_of(_FLAG_KEYS.get(key, key), offered)) is None:
-            return _FLAG_KEYS.get(key, key)
-        below = key.removeprefix(field.key)
-        return field.label.partition(" (")[0] + (f": {below[1:]}" if below.startswith(".") else "")
+        return _label(_FLAG_KEYS.get(key, key), offered) or _FLAG_KEYS.get(key, key)
 
-    about_the_key, text = error.key.endswith(".api_key_env"), error.advice(_FIXES)
+    about_the_key, again = (
+        error.key.endswith(".api_key_env"),
+        "start again, with any other flags that you gave",
+    )
+    key_flag = f"--set {error.key}=API_KEY"
+    with_key = f"This page takes no key. Put it in the variable API_KEY, and {again}: {restart} {key_flag}"
+    commands = {
+        Fix.NAME_KEY: with_key,
+        Fix.CHECK_KEY: with_key,
+        Fix.NAME_HOST: f"To name it, {again}: {restart}",
+    }
+    # A command comes last and stays as it is, so that it can be copied.
+    text = error.advice(_FIXES | dict.fromkeys(commands, ""))
     text = _sentence(f"{error.place} {text if about_the_key else rename_keys(text, label)}".strip())
+    text = " ".join([text.replace("`", ""), *(words for fix, words in commands.items() if fix in error.fix)])
     if about_the_key:
         return "llm_key", text
     field = _field_of(error.key, offered)

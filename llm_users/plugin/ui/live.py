@@ -17,6 +17,7 @@ from llm_users.plugin.ui import pages
 from llm_users.reports.exports import prometheus
 from llm_users.reports.html import live as live_page
 from llm_users.reports.html import pages as report_pages
+from llm_users.reports.html import steps
 from llm_users.reports.html.chart import Chart
 from llm_users.reports.live import WINDOW, Reading, TokenRate, has_output, server_load
 from llm_users.reports.text import headline, tables
@@ -30,7 +31,7 @@ _YIELD = 0.002
 
 
 class _PageState(msgspec.Struct):
-    """What assets/live.js shows. `top` and `failures` are HTML."""
+    """What assets/live.js shows. `top`, `steps` and `failures` are HTML."""
 
     run: float
     running: bool
@@ -40,6 +41,8 @@ class _PageState(msgspec.Struct):
     top: str
     failures: str
     charts: list[Chart]
+    steps: str
+    step_charts: list[Chart]
 
 
 class Monitor:
@@ -103,7 +106,8 @@ class Monitor:
         if run.summary:
             return pages.outcome(run.summary, run.search)
         message = self._reading.generator.message if self._reading and run is self._run else None
-        return pages.warnings([text for text in (message, *run.info.warnings) if text])
+        notes = [("Search", steps.progress(run.searching))] if run.searching else []
+        return pages.so_far(notes, [text for text in (message, *run.info.warnings) if text])
 
     def state(self) -> bytes:
         run = self.run()
@@ -120,17 +124,23 @@ class Monitor:
             tiles, scope = headline.tiles(run.summary, run.search), lead_of(run.summary, run.search).scope
         config, parts = run.config, vars(report_pages.templates().get_template("parts.html").module)
         model = [config.target.model] if config.label and config.target.model else []
+        search, urls = (
+            run.searching,
+            [url for each in (config.target, *config.targets.values()) for url in each.urls],
+        )
         return _PageState(
             run=run.info.start,
             running=run.running,
             title=config.label or config.target.model or "Live run",
-            facts=" · ".join([*model, config.target.api, *config.target.urls]),
+            facts=" · ".join([*model, config.target.api, *dict.fromkeys(urls)]),
             rate=run.rate if run.running else None,
             top=self.outcome(run) + str(parts["top"](None, "", [], tiles, scope=scope)),
             failures=str(
                 parts["section"]("Failures", tables.failures(run.tally.errors, run.tally.counts, {}))
             ),
             charts=live_page.charts(self._history, config, run.info),
+            steps=str(parts["table"](steps.table(search))) if search else "",
+            step_charts=steps.closing_in(search, config.search.over) if search and config.search else [],
         )
 
 

@@ -1,4 +1,4 @@
-"""The form's one choice of load: users, a rate, the config's own stages or trace, its search, or a shape."""
+"""The form's one choice of load: users, a rate, the config's own stages or trace, a search, or a shape."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from llm_users.config import Config, Stage
 from llm_users.config.load import DEFAULT_DURATION
 from llm_users.errors import InputError
 from llm_users.plugin.settings import Settings
-from llm_users.plugin.ui.fields import split_sweep, to_text
+from llm_users.plugin.ui.fields import FIELDS, split_sweep, to_text
 from llm_users.text.wording import duration, load_of, loads_of_tenants, plural
 
 COMMON = ("user_count", "spawn_rate", "run_time")
@@ -21,7 +21,7 @@ _FIELDS = {
     "stages": ("llm_warmup", "llm_requests"),
     "trace": ("run_time", "llm_warmup", "llm_requests"),
     "tenants": ("run_time", "llm_warmup", "llm_requests"),
-    "search": ("llm_warmup",),
+    "search": ("llm_over", "llm_peak", "llm_highest", "llm_step", "llm_warmup"),
     "shape": ("llm_warmup",),
 }
 _UNUSED = {
@@ -36,20 +36,22 @@ def choices(config: Config, shape: Any) -> dict[str, str]:
     """The kinds of load that this config offers, each with its label."""
     if shape:
         return {"shape": f"The shape {type(shape).__name__}"}
-    found = {"users": "Users", "rate": "Rate"}
+    found = {"users": "Users", "rate": "Rate", "search": "Find the capacity"}
     if config.load.stages and not config.load.sweep:
         found["stages"] = "The config's stages"
     if config.workload.trace:
         found["trace"] = "The trace's times"
     if config.has_only_tenants:
         found["tenants"] = "The scenarios' own loads"
-    return found | ({"search": "The config's search"} if config.search else {})
+    return found
 
 
 def shown(config: Config, given: Settings, texts: Mapping[str, str]) -> dict[str, str]:
     """The choice and its fields, as the config and Locust's -u, -r and -t have them."""
     load = config.load
-    if load.stages and not load.sweep:
+    if given.search:
+        choice = "search"
+    elif load.stages and not load.sweep:
         choice = "stages"
     elif texts["llm_rate"]:
         choice = "rate"
@@ -63,6 +65,7 @@ def shown(config: Config, given: Settings, texts: Mapping[str, str]) -> dict[str
     limited = load.requests or config.plays_trace
     return {
         "llm_load": choice,
+        "llm_over": texts["llm_over"] or "rate",
         "user_count": texts["user_count"] if load.sweep and texts["user_count"] else str(users),
         "spawn_rate": f"{given.spawn_rate or users / (load.ramp or 1):.9g}",
         "run_time": to_text(given.run_time, "s")
@@ -83,18 +86,20 @@ def offered(values: Mapping[str, str], shape: Any) -> list[str]:
     return [name for name in _FIELDS[values["llm_load"]] if name not in unused]
 
 
-def applied(settings: Settings, values: Mapping[str, str], used: Collection[str]) -> Settings:
+def applied(
+    settings: Settings, values: Mapping[str, str], used: Collection[str], spawn_rate: float | None
+) -> Settings:
     """Takes out of the config what belongs to another choice. `used` names the fields that are offered."""
     choice = values["llm_load"]
     if choice == "shape":
         return settings
     unused = ["users", "rate", *(["stages"] if choice != "stages" else [])]
-    unused += _UNUSED.get(choice, ())
+    unused += _UNUSED.get(values["llm_over"] if choice == "search" else choice, ())
     unused += ["requests"] if is_sweep(values) else []
     return replace(
         settings.overridden({f"load.{key}": None for key in unused}),
         users=None,
-        spawn_rate=positive(values["spawn_rate"], "load.ramp") if "spawn_rate" in used else None,
+        spawn_rate=spawn_rate,
         run_time=settings.run_time if choice == "stages" else None,
         endless="run_time" in used and not values["run_time"],
         search=choice == "search",
@@ -111,6 +116,15 @@ def positive(text: str, key: str) -> float:
     return number
 
 
+def read_load(name: str, text: str) -> float:
+    """A field of the form that changes a run's load. Users may go down to 0."""
+    if name != "user_count":
+        return positive(text, FIELDS[name].key)
+    if not (text.isdecimal() and len(text) < 10):
+        raise InputError("load.users must be a whole number", key="load.users")
+    return int(text)
+
+
 def plan(config: Config, choice: str) -> str:
     """What a start would send, in a sentence."""
     load, search = config.load, config.search
@@ -118,6 +132,12 @@ def plan(config: Config, choice: str) -> str:
         what = "The locustfile's shape sets the load and its length"
     elif search and choice == "search":
         what = f"Searches for the {'most users' if search.over == 'users' else 'highest rate'} that holds"
+        bounded = any(
+            slo.limits or slo.percentiles
+            for slo in (config.slo, *(s.slo for s in config.sent_scenarios if s.slo))
+        )
+        what += " within the SLO" if bounded else " before throughput bends, as the SLO has no bound"
+        what += f", and plans for a peak of {load_of(search.over, search.peak)}" if search.peak else ""
     elif load.stages:
         steps = [_stage(stage) for stage in load.stages[:_STEPS_NAMED]]
         more = " …" * (len(load.stages) > _STEPS_NAMED)

@@ -1,76 +1,136 @@
-"""The results folders of this process: listing them, handing out their files, and comparing them."""
+"""The stored runs, as the web UI lists them, and the pages that are made from them."""
 
 import sys
 import tempfile
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple
+from urllib.parse import quote
 
 from gevent import subprocess
 from gevent.lock import Semaphore
 
 from llm_users.errors import InputError
-from llm_users.reports.folder.files import DATA, REPORT
-from llm_users.reports.folder.load import read_search, stored_summary
+from llm_users.limits import STORED_RUNS
+from llm_users.plugin.system import yield_to_loop
+from llm_users.reports.folder.files import REPORT, SEARCH, SUMMARY
+from llm_users.reports.folder.stored import Store
 from llm_users.reports.text import headline
-from llm_users.text.wording import number
+from llm_users.reports.text.headline import Badge
+from llm_users.text.wording import capitalized, host_of, moment, number
 
-_COMPARE_SECONDS = 120
+_PAGE_SECONDS = 120
 _ONE_AT_A_TIME = Semaphore()
 
 
-def files(folder: Path) -> dict[str, str]:
-    """Each file's size, in words. No other file is handed out, whatever else the folder holds."""
-    sizes = {name: (folder / name).stat().st_size for name in (REPORT, *DATA) if (folder / name).is_file()}
-    return {name: _size(size) for name, size in sizes.items() if size}
-
-
-def _size(size: int) -> str:
-    return f"{number(size / 1e6)} MB" if size >= 1e6 else f"{max(round(size / 1e3), 1)} kB"
-
-
-class Row(TypedDict):
-    """What the list of runs shows for a run that has ended."""
-
+class Row(NamedTuple):
     name: str
-    facts: str
+    start: float
+    badge: Badge
     verdict: str
-    tone: str
-    files: dict[str, str]
+    whole: bool = False
+    """Whether its summary can be read. Otherwise it has none of the facts below."""
+    label: str = ""
+    model: str = ""
+    host: str = ""
+    load: str = ""
+
+    @property
+    def link(self) -> str:
+        return link_of(self.name)
+
+    @property
+    def began(self) -> str:
+        return moment(self.start) if self.start else ""
 
 
-@cache
-def row(folder: Path) -> Row:
-    try:
-        summary, search = stored_summary(folder), read_search(folder)
-    except InputError:
-        summary = None
-    if summary is None:
-        verdict = "Its summary cannot be read."
-        return {"name": folder.name, "facts": "", "verdict": verdict, "tone": "warn", "files": files(folder)}
-    began = datetime.fromtimestamp(summary.start, UTC).strftime("%H:%M:%S UTC")
+def link_of(name: str) -> str:
+    return f"./llm/runs/{quote(name, errors='replace')}"
+
+
+def sizes(store: Store, name: str) -> dict[str, str]:
+    """Each file's size, in words."""
+    found = {file: stat.st_size for file, stat in store.files(name).items() if stat.st_size}
     return {
-        "name": summary.label or folder.name,
-        "facts": f"{began} · {summary.target.api} · {'a search' if search else summary.load}",
-        "verdict": (search or summary).verdict,
-        "tone": headline.badge(summary, search).tone,
-        "files": files(folder),
+        file: f"{number(size / 1e6)} MB" if size >= 1e6 else f"{max(round(size / 1e3), 1)} kB"
+        for file, size in found.items()
     }
 
 
-def comparison(command: str, folders: Sequence[Path]) -> bytes:
-    """The page of `llm-users report` or `compare`, made in another process so that no token waits for it."""
+class RunList:
+    """Reads a summary again only when its file has changed."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._known: dict[str, tuple[object, Row]] = {}
+
+    def rows(self, running: str | None = None) -> list[Row]:
+        """The newest first. `running` names the run that is under way, which has no summary yet."""
+        known = {}
+        for name in islice(self._store.names(), STORED_RUNS):
+            known[name] = self._read(name)
+            if known[name] is not self._known.get(name) or len(known) % 10 == 0:
+                yield_to_loop()
+        self._known = known
+        rows = [
+            Row(name, row.start, Badge("RUNNING", ""), "It is under way.") if name == running else row
+            for name, (_, row) in known.items()
+        ]
+        return sorted(rows, key=lambda row: -row.start)
+
+    def _read(self, name: str) -> tuple[object, Row]:
+        stamp, written = None, 0.0
+        try:
+            files = self._store.files(name)
+            stamp = [
+                (files[each].st_mtime_ns, files[each].st_size) for each in (SUMMARY, SEARCH) if each in files
+            ]
+            written = max((stat.st_mtime for stat in files.values()), default=0.0)
+            if stamp and name in self._known and self._known[name][0] == stamp:
+                return self._known[name]
+            _, summary, _, search = self._store.read(name)
+        except InputError as error:
+            return None, Row(name, written, Badge("DAMAGED", "warn"), capitalized(str(error)))
+        return stamp, Row(
+            name,
+            summary.start,
+            headline.badge(summary, search),
+            (search or summary).verdict,
+            whole=True,
+            label=summary.label or "",
+            model=summary.target.model or "",
+            host=", ".join(map(host_of, summary.target.urls)),
+            load=f"a search over {search.capacity.over}" if search else summary.load,
+        )
+
+
+def page_of(words: Sequence[str], folder: Path) -> bytes:
+    """The page of an `llm-users` command, made in another process so that no token waits for it."""
     with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
         page = Path(scratch, "page.html")
-        words = [sys.executable, "-m", "llm_users", command, *map(Path.absolute, folders), "--html", page]
+        # -P keeps a folder of results from standing in for a package.
+        command = [sys.executable, "-P", "-m", "llm_users", *words, "--html", str(page)]
         try:
             done = subprocess.run(
-                words, capture_output=True, text=True, timeout=_COMPARE_SECONDS, check=False
+                command, cwd=folder, capture_output=True, text=True, timeout=_PAGE_SECONDS, check=False
             )
         except subprocess.TimeoutExpired:
-            raise InputError(f"That took over {_COMPARE_SECONDS} s. Use `llm-users {command}`.") from None
+            raise InputError(f"That took over {_PAGE_SECONDS} s. Use llm-users {words[0]}.") from None
         if not page.is_file():
             raise InputError(done.stderr.strip()[-1000:])
         return page.read_bytes()
+
+
+def as_argument(name: str) -> str:
+    return f"./{name}" if name.startswith("-") else name
+
+
+def missing_report(store: Store, name: str) -> bytes:
+    """Made from links to the run's files, as opening a run must not change its folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = store.files(name).keys() - {REPORT}
+        (copy := Path(scratch, name)).mkdir(parents=True)
+        for file in files:
+            (copy / file).symlink_to(store.root.absolute() / name / file)
+        return page_of(["report", as_argument(name)], Path(scratch))

@@ -25,7 +25,7 @@ def describe(status: Status, run: Run | None) -> StatusText:
     """`run` is None until this start has begun to send load."""
     state = status.state
     if state is State.ENDED and status.problem:
-        return StatusText("failed" if run else "could not start", [])
+        return StatusText("could not start" if not run else "refused" if run.info.refusal else "failed", [])
     if state is State.ENDED:
         return StatusText(state, [status.ending or ""])
     if run is None or state is State.WRITING:

@@ -1,23 +1,26 @@
 """Joins the form to Locust: its start page, its POST /swarm, and changes of load during a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
 import gevent
 from flask import Response, jsonify, request
 from locust.env import Environment
+from locust.runners import STATE_RUNNING, STATE_SPAWNING
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
 from llm_users.datatypes.untyped import WireObject
-from llm_users.errors import InputError
+from llm_users.errors import InputError, InputErrors
 from llm_users.plugin import locust_compat
 from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
+from llm_users.plugin.master.lifecycle import State, Status
 from llm_users.plugin.ui import load_choice, scripts, state
 from llm_users.plugin.ui.fields import FIELDS, in_form_words
-from llm_users.plugin.ui.form import NAMES, FilledForm, Form
+from llm_users.plugin.ui.form import NAMES, STORED, FilledForm, Form
 from llm_users.plugin.ui.load_choice import COMMON
+from llm_users.text.wording import plural
 
 _POLL, _TRIES = 0.002, 500
 _BUSY = "A run is under way. Stop it before you start another."
@@ -35,6 +38,9 @@ class FormView(TypedDict):
     notes: dict[str, str]
     errors: dict[str, str]
     typed: dict[str, str]
+    revision: int
+    was_behind: bool
+    """Whether the form had changed since the revision that the tab last saw."""
     offered: list[str]
     notable: list[str]
     """The offered fields that hold more than a trivial value."""
@@ -48,27 +54,63 @@ class Swarm:
         self._environment, self._master, self._web = environment, master, environment.web_ui
         self._host = environment.host
         self._form = Form(master.settings)
-        self._running = self._fill({}).values
-        """The fields of the latest run, with any change of its load."""
+        self.store = self._form.store
+        self._running = self._fill({})
+        """The form of the latest run, with any change of its load."""
         self._starting = False
         self.starts = 0
+        self.started_by = ""
+        """The tab that made the latest start; empty for a script."""
 
-    def _fill(self, typed: Mapping[str, str], shape_name: str | None = None) -> FilledForm:
+    @property
+    def revision(self) -> int:
+        return self._form.revision
+
+    def _fill(
+        self, typed: Mapping[str, str], shape_name: str | None = None, picked: Sequence[Any] = ()
+    ) -> FilledForm:
+        """`picked` are the classes that are ticked. Without them, it is for those of the latest start."""
         environment, shape = self._environment, self._environment.shape_class
         if shape_name and locust_compat.has_class_picker(self._web):
             shape = (environment.available_shape_classes or {}).get(shape_name)
-        available = (environment.available_user_classes or {}).values()
-        classes = [*filter(is_llm_user, environment.user_classes)] or [*filter(is_llm_user, available)]
+        choices = (picked, environment.user_classes, (environment.available_user_classes or {}).values())
+        classes = next(ours for each in choices if (ours := [*filter(is_llm_user, each)]))
         return self._form.fill(typed, classes, shape)
 
+    def status(self) -> Status:
+        """Of the latest start, which is Locust's own where the class picker left our users out."""
+        runner = self._environment.runner
+        if not runner or any(map(is_llm_user, self._environment.user_classes)):
+            return self._master.status()
+        if runner.state in (STATE_SPAWNING, STATE_RUNNING):
+            return Status(state=State.RUNNING, details=(plural(runner.user_count, "user"), "no LLM user"))
+        return Status(state=State.ENDED if self.starts else State.IDLE)
+
+    def stop(self) -> None:
+        if self._master.busy:
+            self._master.stop()
+        elif self._environment.runner and self.status().state is State.RUNNING:
+            gevent.spawn(self._environment.runner.stop)
+
+    def explain(self, error: InputError) -> tuple[str, str]:
+        """An error of the latest start in the form's words, and its field."""
+        return in_form_words(error, FIELDS, self._running.restart)
+
+    def take_stored(self, name: str) -> None:
+        self._form.keep({"llm_config": STORED + name})
+
     def view(self) -> FormView:
-        """The form for the page. What is posted becomes the next run's, unless a run is under way."""
-        typed = _ours(request.form) if request.method == "POST" else self._form.typed
-        filled, busy = self._fill(typed, request.values.get("shape_class")), self._master.busy
-        if not busy:
-            self._form.typed = typed
-        available = self._environment.available_user_classes or {}
-        picked = [available[name] for name in request.values.get("picked", "").split() if name in available]
+        """The form for a tab. The tab posts only its edits: the fields that it sets, and those to `reset`."""
+        form, busy = self._form, self.status().state not in (State.IDLE, State.ENDED)
+        was_behind = request.form.get("revision", form.revision, type=int) != form.revision
+        reset = request.form.get("reset", "").split()
+        form.keep(
+            {name: text for name, text in form.typed.items() if name not in reset} | _ours(request.form)
+        )
+        typed, revision, picked = form.typed, form.revision, []
+        if locust_compat.has_class_picker(self._web):
+            picked = self._classes(request.values.get("picked", "").split())
+        filled = self._fill(typed, request.values.get("shape_class"), picked)
         if picked and not any(map(is_llm_user, picked)):
             filled = filled.without_llm_users()
         return {
@@ -78,6 +120,8 @@ class Swarm:
             "notes": filled.notes,
             "errors": filled.errors,
             "typed": typed,
+            "revision": revision,
+            "was_behind": was_behind,
             "offered": list(filled.offered),
             "notable": [
                 name for name, text in filled.offered.items() if text not in ("", "1", FIELDS[name].empty)
@@ -94,22 +138,27 @@ class Swarm:
             return {"llm_rate": f"{run.rate:.12g}"}
         if run.users is None or run.config.load.stages or run.info.shape or self._master.settings.search:
             return {}
-        return {"user_count": str(run.users), "spawn_rate": self._running["spawn_rate"]}
+        return {"user_count": str(run.users), "spawn_rate": self._running.values["spawn_rate"]}
 
     def change_load(self, posted: Mapping[str, str]) -> None:
         """The next run starts with the load that this one was changed to. Raises InputError."""
         if not (now := self.changeable()) or (run := self._master.run) is None:
             raise InputError("Only a plain number of users or a plain rate can be changed, while it is sent.")
         asked = {name: posted.get(name, value).strip() for name, value in now.items()}
-        if "llm_rate" in now:
-            if (rate := load_choice.positive(asked["llm_rate"], "load.rate")) != run.rate:
-                run.set_rate(rate)
-        elif asked["user_count"].isdecimal() and len(asked["user_count"]) < 10:
-            spawn_rate = load_choice.positive(asked["spawn_rate"], "load.ramp")
-            self._master.change_users(int(asked["user_count"]), spawn_rate)
-        else:
-            raise InputError("load.users must be a whole number", key="load.users")
-        self._form.typed, self._running = self._form.typed | asked, self._running | asked
+        numbers, problems = {}, []
+        for name, text in asked.items():
+            try:
+                numbers[name] = load_choice.read_load(name, text)
+            except InputError as error:
+                problems.append(error)
+        if problems:
+            raise InputErrors(problems)
+        if "user_count" in numbers:
+            self._master.change_users(int(numbers["user_count"]), numbers["spawn_rate"])
+        elif numbers["llm_rate"] != run.rate:
+            run.set_rate(numbers["llm_rate"])
+        self._form.keep(self._form.typed | asked)
+        self._running.values |= asked
 
     def describe_page(self) -> WireObject:
         """Puts the next run's settings among the arguments of Locust's start page."""
@@ -152,14 +201,14 @@ class Swarm:
         except InputError as error:
             message = str(error)
             if message and "llm_form" in request.form:
-                message = in_form_words(error, FIELDS)[1]
+                message = " ".join(self.explain(each)[1] for each in error.problems)
             return jsonify(success=False, message=message, host=self._environment.host)
 
     def _edit(self, posted: Mapping[str, str]) -> Response:
         """A script changes the load by posting again. Any other field that it posts must be unchanged."""
         load = ("user_count", "spawn_rate", "llm_rate")
         others = {name: text for name, text in _ours(posted).items() if name not in load}
-        differs = any(text not in ("", self._running[name]) for name, text in others.items())
+        differs = any(text not in ("", self._running.values[name]) for name, text in others.items())
         if differs or posted.get("llm_form") == "start":
             raise InputError(_BUSY)
         if "llm_rate" in self.changeable() and not posted.get("llm_rate"):
@@ -172,7 +221,10 @@ class Swarm:
         self._pick(posted)
         if not any(map(is_llm_user, environment.user_classes)):
             environment.host = typed.get("host") or environment.host
-            return self._hand_to_locust(posted, COMMON)
+            answer = self._hand_to_locust(posted, COMMON)
+            gevent.sleep(_POLL)  # Locust starts its runner in another greenlet.
+            self._count_start(posted)
+            return answer
 
         from_page = "llm_form" in posted
         shown = self._fill(self._form.typed)
@@ -180,19 +232,24 @@ class Swarm:
         if filled.settings is None:
             raise InputError(" ".join(filled.errors.values()))
         if not from_page:
-            self._form.typed = {name: filled.values[name] for name in (*typed, "llm_load")}
-        master.settings, self._running = filled.settings, filled.values
+            self._form.keep({name: filled.values[name] for name in (*typed, "llm_load")})
+        master.settings, self._running = filled.settings, filled
         if "spawn_rate" not in typed:  # The config's ramp is a time, whatever the number of users.
             master.settings = replace(master.settings, spawn_rate=self._form.given.spawn_rate)
         # A host that Locust is given replaces that of every User class.
         environment.host = filled.values["host"].split()[0] if filled.new_host else self._host
         for_shape = [name for name in COMMON if name in filled.offered or not from_page]
         answer = self._hand_to_locust(posted, tuple(for_shape) if environment.shape_class else ())
-        if answer.is_json and answer.get_json()["success"] and not self._load_begins():
+        failed = answer.is_json and answer.get_json()["success"] and not self._load_begins()
+        self._count_start(posted)
+        if failed:
             if from_page:
                 raise InputError("")  # The page gets the cause from /llm/status, and shows it by its field.
             raise master.status().problem or InputError("the start was cancelled.")
         return answer
+
+    def _count_start(self, posted: Mapping[str, str]) -> None:
+        self.starts, self.started_by = self.starts + 1, posted.get("llm_tab", "")[:40]
 
     def _load_begins(self) -> bool:
         """Waits for the checks. Locust starts its runner in another greenlet, and a shape may never do so."""
@@ -206,7 +263,6 @@ class Swarm:
         master.wait_for_start()
         while master.busy and not master.status().began:
             gevent.sleep(_POLL)
-        self.starts += 1
         return master.status().began
 
     def _hand_to_locust(self, posted: MultiDict[str, str], common: tuple[str, ...]) -> Response:
@@ -222,11 +278,14 @@ class Swarm:
         """Locust applies `--class-picker` only as it starts the test, which is too late for the settings."""
         environment = self._environment
         if locust_compat.has_class_picker(self._web):
-            classes: dict[str, Any] = environment.available_user_classes or {}
             shapes: dict[str, Any] = environment.available_shape_classes or {}
-            picked = [classes[name] for name in posted.getlist("user_classes") if name in classes]
-            environment.user_classes = picked or list(classes.values())
+            environment.user_classes = self._classes(posted.getlist("user_classes"))
             environment.shape_class = shapes.get(posted.get("shape_class", ""))
+
+    def _classes(self, ticked: Sequence[str]) -> list[Any]:
+        """Locust takes no tick for all."""
+        available = self._environment.available_user_classes or {}
+        return [available[name] for name in ticked if name in available] or list(available.values())
 
 
 def _ours(posted: Mapping[str, str]) -> dict[str, str]:

@@ -2,9 +2,8 @@
 
 import errno
 import socket
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import gevent
 from flask import Blueprint, Response, jsonify, request, send_file
@@ -18,7 +17,8 @@ from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.master.lifecycle import State
 from llm_users.plugin.ui import live, load_choice, pages, results, state
-from llm_users.plugin.ui.fields import BOUND_FIELDS, FIELDS, in_form_words
+from llm_users.plugin.ui.fields import BOUND_FIELDS, FIELDS
+from llm_users.plugin.ui.runs import StoredRuns, Views, text
 from llm_users.plugin.ui.swarm import Swarm
 from llm_users.reports.exports import prometheus
 from llm_users.reports.live import WINDOW
@@ -70,10 +70,6 @@ def _extend_locust(web_ui: WebUI, swarm: Swarm) -> None:
         return response
 
 
-def _text(message: str, status: int = 200) -> Response:
-    return Response(message + "\n", status, mimetype="text/plain")
-
-
 def _from_another_site() -> bool:
     """Uses headers that a page cannot set. Any origin could read a CSRF token from Locust's pages."""
     if site := request.headers.get("Sec-Fetch-Site"):
@@ -88,14 +84,12 @@ class _Routes:
 
     def blueprint(self, web_ui: WebUI) -> Blueprint:
         page, monitor = pages.render("live.html", window=WINDOW), self._monitor
-        views: dict[tuple[str, str], Callable[..., Any]] = {
+        views: Views = StoredRuns(self._master, self._swarm).views() | {
             ("GET", "/llm/"): lambda: page,
             ("GET", "/llm/state"): lambda: Response(monitor.state(), mimetype="application/json"),
             ("GET", "/llm/status"): self._status,
             ("GET", "/llm/settings"): self._swarm.view,
             ("GET", "/llm/report.html"): self._report,
-            ("GET", "/llm/runs/<int:number>/<name>"): self._file,
-            ("GET", "/llm/compare"): self._compare,
             ("GET", "/metrics"): lambda: Response(monitor.metrics(), content_type=prometheus.CONTENT_TYPE),
             ("POST", "/llm/settings"): self._swarm.view,
             ("POST", "/llm/load"): self._load,
@@ -108,11 +102,9 @@ class _Routes:
 
         @routes.before_request
         def refuse_other_sites() -> Response | None:
-            acts = request.method == "POST" or request.path.endswith("/llm/compare")
+            acts = request.method == "POST" or request.path.endswith(("/llm/compare", "/llm/trend"))
             return (
-                _text("Only llm-users' own pages may do this.", 403)
-                if acts and _from_another_site()
-                else None
+                text("Only llm-users' own pages may do this.", 403) if acts and _from_another_site() else None
             )
 
         @routes.after_request
@@ -126,12 +118,10 @@ class _Routes:
         return routes
 
     def _status(self) -> Response:
-        status = self._master.status()
+        status = self._swarm.status()
         run = self._master.run if status.began else None
         described = state.describe(status, run)
-        problem = status.problem and in_form_words(status.problem, FIELDS)
-        current = run.folder.path if run else None
-        listed = f"{len(self._master.folders)} {current}"  # The page is sent these only when they change.
+        problem = status.problem and self._swarm.explain(status.problem)
         return jsonify(
             **described._asdict(),
             state=status.state.name.lower(),
@@ -141,42 +131,25 @@ class _Routes:
             problem=problem and {"field": problem[0], "text": problem[1]},
             busy=self._master.busy,
             starts=self._swarm.starts,
+            started_by=self._swarm.started_by,
+            revision=self._swarm.revision,
             changeable=self._swarm.changeable(),
             outcome=self._monitor.outcome(run) if run else "",
-            listed=listed,
-            results=None if request.args.get("listed") == listed else self._results(current),
+            results=self._results(run.folder.path, run.running) if run else "",
         )
 
-    def _results(self, current: Path | None) -> str:
-        folders = self._master.folders
-        runs = [
-            {"number": number, "path": str(folder), **results.row(folder)}
-            for number, folder in enumerate(folders, 1)
-        ]
-        ended = runs[-1] if current in folders else None
-        return pages.render("results.html", current=current, ended=ended, runs=runs)
-
-    def _file(self, number: int, name: str) -> Response:
-        folder = dict(enumerate(self._master.folders, 1)).get(number)
-        if folder is None or name not in results.files(folder):
-            return _text("There is no such run, or it has no such file.", 404)
-        return send_file(folder.absolute() / name, as_attachment=name != "report.html")
-
-    def _compare(self) -> Response:
-        chosen = request.args.getlist("run", type=int)
-        folders = [folder for number, folder in enumerate(self._master.folders, 1) if number in chosen]
-        command = "compare" if "change" in request.args else "report"
-        if len(folders) < 2 or (command == "compare" and len(folders) > 2):
-            return _text("Choose two runs to test for a change, or two or more to see side by side.", 400)
-        try:
-            return Response(results.comparison(command, folders), mimetype="text/html")
-        except InputError as error:
-            return _text(str(error), 400)
+    def _results(self, folder: Path, running: bool) -> str:
+        store, files = self._swarm.store, {}
+        if (name := store.name_of(folder)) and not running:
+            with suppress(InputError):
+                files = results.sizes(store, name)
+        link = results.link_of(name or "")
+        return pages.render("results.html", folder=folder, running=running, files=files, link=link)
 
     def _report(self) -> Response:
         run = self._master.run
         if run is None:
-            return _text("There is no report yet: start a run first.", 404)
+            return text("There is no report yet: start a run first.", 404)
         saved = run.folder.path.absolute() / "report.html"
         if not run.running and saved.is_file():
             return send_file(saved, as_attachment=True)
@@ -187,22 +160,21 @@ class _Routes:
         try:
             self._swarm.change_load(request.form)
         except InputError as error:
-            name, text = in_form_words(error, FIELDS)
-            return jsonify(errors={name: text})
+            return jsonify(errors=dict(map(self._swarm.explain, error.problems)))
         self._monitor.refresh()
         return jsonify(errors={})
 
     def _rate(self) -> Response:
         if "llm_rate" not in self._swarm.changeable():
-            return _text("No run with a load.rate is under way.", 409)
+            return text("No run with a load.rate is under way.", 409)
         try:
             rate = load_choice.positive(request.form.get("rate", ""), "The rate")
             self._swarm.change_load({"llm_rate": f"{rate:.12g}"})
         except InputError as error:
-            return _text(str(error), 400)
+            return text(str(error), 400)
         self._monitor.refresh()
-        return _text(f"The rate is now {rate:g} requests/s.")
+        return text(f"The rate is now {rate:g} requests/s.")
 
     def _stop(self) -> Response:
-        self._master.stop()
+        self._swarm.stop()
         return jsonify(success=True)

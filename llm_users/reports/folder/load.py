@@ -185,16 +185,18 @@ def _holds_a_run(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (REQUESTS, SUMMARY, RUN))
 
 
+def repeats_in(folder: Path) -> list[Path]:
+    """DIR/1, DIR/2 and so on, in their order."""
+    with suppress(OSError):  # `results_folder` says what is wrong.
+        found = [entry for entry in folder.iterdir() if entry.name.isdecimal() and entry.is_dir()]
+        if not _holds_a_run(folder):
+            return sorted(found, key=lambda entry: int(entry.name))
+    return []
+
+
 def run_folders(names: Sequence[str]) -> list[str]:
     """The runs that are named, each once. A folder of repeats stands for DIR/1, DIR/2 and so on."""
-    found: list[str] = []
-    for name in names:
-        with suppress(OSError):  # `results_folder` says what is wrong.
-            repeats = [entry for entry in Path(name).iterdir() if entry.name.isdecimal() and entry.is_dir()]
-            if repeats and not _holds_a_run(Path(name)):
-                found += map(str, sorted(repeats, key=lambda entry: int(entry.name)))
-                continue
-        found.append(name)
+    found = [each for name in names for each in [*map(str, repeats_in(Path(name)))] or [name]]
     places = [results_folder(name).resolve() for name in found]
     if twice := [name for name, place in zip(found, places, strict=True) if places.count(place) > 1]:
         raise InputError(

@@ -52,13 +52,14 @@ class Mark(NamedTuple):
     ring: bool
 
 
-class Dot(Struct):
+class Dot(Struct, omit_defaults=True):
     x: float
     y: float
     series: int
     label: str
     colour: str
     ring: bool
+    interval: tuple[float, float] | None = None
 
 
 class XAxis(NamedTuple):
@@ -83,6 +84,10 @@ class Chart(Struct, omit_defaults=True):
     height: int | None = None
     names_right: bool = False
     streams: list[StreamPicture] | None = None
+    idle: Sequence[int] = ()
+    """The indexes of `x` at which nothing was sent. A line goes on across these, and breaks at other gaps."""
+    x_names: Sequence[str] = ()
+    """Where `x` only counts from 0, what each place is called."""
 
 
 def chart(
@@ -98,6 +103,15 @@ def chart(
     """An axis without a range runs from 0 to a little past the last value."""
     x_range = axis.range or [0, x[-1] * 1.08 or 1]
     return Chart(title, unit, x, lines, [], bounds, [], axis.kind, x_range, axis.label, y_max)
+
+
+def in_order(title: str, unit: str, names: Sequence[str], lines: list[Series], label: str) -> Chart:
+    """A chart with an evenly spaced place for each of `names`."""
+    drawn = chart(
+        title, unit, list(range(len(names))), lines, XAxis("linear", [-0.5, len(names) - 0.5], label)
+    )
+    drawn.x_names = names
+    return drawn
 
 
 def title_of(figure: str) -> str:

@@ -46,6 +46,8 @@ class TimeAxis(NamedTuple):
     x: Sequence[float]
     end: float
     spans: list[Span]
+    idle: Sequence[int] = ()
+    """The indexes of `x` at which no request was sent."""
 
 
 def over_time(
@@ -59,7 +61,7 @@ def over_time(
     """One timeline, or none where there is nothing to draw."""
     drawn = [line for line in lines if any(value is not None for value in line.values)]
     timeline = chart(title, unit, axis.x, drawn, XAxis("time", [0, axis.end]), bounds=bounds, y_max=y_max)
-    timeline.spans = axis.spans
+    timeline.spans, timeline.idle = axis.spans, axis.idle
     return [timeline] if drawn else []
 
 
@@ -140,7 +142,8 @@ def run_axis(timeline: TimelineData, summary: Summary) -> TimeAxis:
     if starts and timeline.measured_to_s <= starts[-1]:
         spans.append(Span("drain", timeline.measured_to_s, end, shaded=True))
     spans += [Span("", outage.from_s, outage.to_s, outage=True) for outage in summary.outages]
-    return TimeAxis([round(start + step / 2, 3) for start in starts], end, spans)
+    idle = [index for index, rate in enumerate(timeline.sent_per_s) if not rate]
+    return TimeAxis([round(start + step / 2, 3) for start in starts], end, spans, idle)
 
 
 def run_timelines(timeline: TimelineData, axis: TimeAxis, summary: Summary) -> list[Chart]:
@@ -195,4 +198,4 @@ def server_timelines(samples: Sequence[ServerSample], start: float, axis: TimeAx
     figures = {
         url: {name: means(own, name) for name in _SERVER_CHARTS} for url, own in sorted(servers.items())
     }
-    return server_charts(figures, axis._replace(x=x.round(3).tolist()))
+    return server_charts(figures, axis._replace(x=x.round(3).tolist(), idle=()))

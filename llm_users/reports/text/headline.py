@@ -53,6 +53,8 @@ def _of_status(status: int) -> Badge:
 def badge(summary: Summary, search: SearchResult | None = None) -> Badge:
     """The exit status in a word. It is green only for a whole run whose verdict can be trusted."""
     word, tone = _of_status(search.exit_status if search else summary.outcome.status)
+    if summary.refusal:
+        return Badge("REFUSED", "bad")
     if not search and summary.outcome.tester_faults:
         return Badge(word, "warn")
     if summary.status != "complete":
@@ -76,7 +78,7 @@ def setups_tone(sides: SideBySide) -> str:
 
 def misses(summary: Summary, search: SearchResult | None) -> list[str]:
     """The failed checks that the verdict does not give. A search's steps are meant to miss."""
-    return [] if search else other_misses(summary)
+    return [] if search or summary.refusal else other_misses(summary)
 
 
 def warnings(summary: Summary, search: SearchResult | None) -> list[str]:

@@ -10,7 +10,7 @@ from llm_users.datatypes.run_info import RunInfo
 from llm_users.metrics.answers.search.answer import capacity_of, result_of, went_down
 from llm_users.metrics.answers.search.evidence import Evidence
 from llm_users.metrics.answers.search.planner import LONGEST_STEP, Pace, Planned, Planner
-from llm_users.metrics.answers.search.result import SearchResult, Step
+from llm_users.metrics.answers.search.result import Capacity, SearchResult, Step
 from llm_users.metrics.answers.search.verdict import range_of
 from llm_users.metrics.checks import Check, Kind, Outcome
 from llm_users.metrics.judge import kept, served
@@ -58,7 +58,11 @@ class Search:
         self._planner = Planner(config, Pace(), self._evidence)
         self.planned: Planned | None = self._planner.next()
         """None when the search is over."""
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
+        self.ranges: dict[int, Capacity] = {}
+        """By a step's index, the capacity as it was known after that step, from the first miss on."""
+        self.forecast = ""
+        """How long it will take, once it has begun."""
         self._early_reason: str | None = None
         self._undrawn: list[Check] = []
         """A short step may well lack a rare scenario, but the hold must not."""
@@ -74,11 +78,12 @@ class Search:
             return "None of the first requests succeeded."
         at_once = _GUESSED_REQUESTS if self._over == "users" else _GUESSED_REQUESTS / pace.conversation
         where = "beside the tenants" if self._config.workload.tenants else "on the idle server"
-        return (
+        self.forecast = (
             f"A reply takes {number(pace.reply)} s {where}. "
             f"The search will take about {_roughly(planner.seconds_left(at_once))}, "
             "or longer if the server takes only a few requests at a time."
         )
+        return self.forecast
 
     def _judge(self, stage: Stage) -> Outcome:
         return Outcome(judge_step(stage, self._allow_untrusted))
@@ -143,13 +148,15 @@ class Search:
         step.checks = list(outcome.checks)
         if again:
             self._repeated.add(planned[:2])
-            self._steps += [step] * bool(outcome.missed(Kind.ERROR_RATE))  # Failures are never hidden.
+            self.steps += [step] * bool(outcome.missed(Kind.ERROR_RATE))  # Failures are never hidden.
             return f"{again}, so this step is run again"
-        self._steps.append(step)
+        self.steps.append(step)
         self._undrawn = [check for check in stage.checks if check.kind is Kind.DRAWN]
         undecided, e2e = not (step.passed or step.missed), stage.metrics["e2e_ms"]
         self._planner.note(planned, None if undecided else step.passed, e2e.mean / 1000 if e2e else None)
-        self.planned = None if went_down(self._steps) else self._planner.next()
+        self.planned = None if went_down(self.steps) else self._planner.next()
+        if self._evidence.thresholds:
+            self.ranges[step.index] = capacity_of(self.steps, None, self._evidence, self._planner)
         return (
             "too few requests to judge by itself" if undecided else step.reason or "passed"
         ) + self._outlook()
@@ -161,10 +168,10 @@ class Search:
             return (
                 f". Now holding {self.planned.load:,.5g} for {duration(self.planned.seconds)}, to confirm it"
             )
-        if self.planned.purpose == "narrow" and all(step.purpose == "climb" for step in self._steps):
+        if self.planned.purpose == "narrow" and all(step.purpose == "climb" for step in self.steps):
             left = _roughly(self._planner.seconds_left(self._evidence.quantile(0.7)))
             return f". Narrowing the answer down and holding it takes up to about {left}"
-        return f". So far, {range_of(capacity_of(self._steps, None, self._evidence, self._planner))}"
+        return f". So far, {range_of(self.ranges[self.steps[-1].index])}"
 
     def result(self, run: RunInfo | None = None) -> SearchResult:
         """`run`, once it has ended, tells what went wrong outside the steps."""
@@ -172,5 +179,5 @@ class Search:
         outside = [*self._undrawn] if finished and self._planner.confirmed else []
         if run:
             outside += [served.other_failures(run.other_failures), kept.workers(run, waived)]
-        state = self._config, self._steps, self._evidence, self._planner
+        state = self._config, self.steps, self._evidence, self._planner
         return result_of(*state, finished=finished, outside=outside, allow_untrusted=waived)

@@ -36,17 +36,13 @@ const Bar = (() => {
     done.classList.toggle("llm-unknown", status.done === null && status.busy);
     setText(problem, status.problem?.text ?? "");
     problem.hidden = !status.problem;
-    if (status.listed !== last.listed && status.results !== null) {
-      const open = results.querySelector("details")?.open;
-      results.innerHTML = status.results; // From our templates, which escape all text.
-      if (open) results.querySelector("details")?.setAttribute("open", "");
-    }
+    if (status.results !== last.results) results.innerHTML = status.results; // Our templates escape all text.
     for (const listener of listeners) listener(status, last);
     last = status;
   }
 
   async function poll() {
-    const status = document.hidden && last.state ? last : await ask(`status?${new URLSearchParams({ listed: last.listed })}`);
+    const status = document.hidden && last.state ? last : await ask("status");
     clearTimeout(timer);
     timer = setTimeout(poll, 1000);
     if (status) return show(status);
@@ -61,11 +57,6 @@ const Bar = (() => {
     await ask("stop", {});
     await poll();
     setTimeout(() => (stop.disabled = false), 700);
-  });
-
-  results.addEventListener("change", ({ target: { form } }) => {
-    const ticked = form.querySelectorAll(":checked").length;
-    for (const button of form.querySelectorAll("button")) button.disabled = button.name ? ticked !== 2 : ticked < 2;
   });
 
   poll();

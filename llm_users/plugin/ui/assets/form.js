@@ -1,10 +1,12 @@
 /* Puts our fields into Locust's forms, in place of its users, ramp-up, host and run time.
-   The master holds what was typed, and says what each field shows, whether it is offered, and what is wrong.
+   The master holds what was typed in any tab, and says what each field shows, whether it is offered, and what
+   is wrong. A tab holds only the edits that the master has not yet answered.
    Locust's own button still posts the form, with its class picker and custom parameters.
    LOCUST holds the names in Locust's page, from locust_compat.py. */
 (() => {
   const byId = (id) => document.getElementById(id);
   const [panel, outcome] = [byId("llm-panel"), byId("llm-outcome")];
+  const TAB = String(Math.random());
   let onStatus = () => {};
 
   // Locust would show these a second time, as custom parameters.
@@ -69,18 +71,20 @@
       shape_class: form.elements[LOCUST.shape]?.value ?? "",
       picked: [...(picker?.querySelectorAll("tbody tr:has(:checked)") ?? [])].map((row) => row.cells[1].textContent).join(" "),
     });
-    let view, pause, asked = 0, submitted = false, failure = null;
-    let typed = {};
+    let view, pause, saving, submitted = false, failure = null;
+    let edits = {}; // By field: its text, or null to reset it.
+    let halfTyped = null; // Half a value is no error, until its field is left.
+    form.elements.llmTab.value = TAB;
 
     function errors() {
       // A field that nobody has touched yet is not wrong until Start.
-      const due = ([name]) => submitted || name in typed || view.values[name] !== "";
+      const due = ([name]) => name !== halfTyped && (submitted || name in view.typed || view.values[name] !== "");
       const own = Object.fromEntries(Object.entries(view.errors).filter(due));
       return { ...(failure && { [failure.field]: failure.text }), ...own };
     }
 
     function show() {
-      const choice = view.values.llm_load;
+      const choice = edits.llm_load ?? view.values.llm_load;
       form.elements.llmLoad.value = choice;
       for (const option of form.querySelectorAll("[data-choice]")) {
         const label = view.choices.llm_load[option.dataset.choice];
@@ -95,7 +99,7 @@
       for (const more of form.querySelectorAll(".llm-form details")) {
         const shown = [...more.querySelectorAll("[data-field]:not([hidden])")].map((box) => box.dataset.field);
         more.hidden = !shown.length;
-        more.open ||= shown.some((name) => name in typed || view.notable.includes(name));
+        more.open ||= shown.some((name) => name in view.typed || view.notable.includes(name));
       }
       showErrors(form, boxes, errors());
       form.querySelector("[data-note=plan]").textContent ||= "Not ready to start: see the marked fields.";
@@ -103,44 +107,54 @@
 
     function showField(name, box) {
       const input = inputOf(box);
-      const value = typed[name] ?? view.values[name];
+      const value = edits[name] ?? view.values[name];
       const always = ["llm_config", "llm_key"].includes(name) && "llm_config" in view.choices;
-      const otherLoad = box.closest("[data-choice]") && box.closest("[data-choice]").dataset.choice !== view.values.llm_load;
+      const load = box.closest("[data-choice]")?.dataset.choice;
+      const otherLoad = load && load !== view.values.llm_load && load !== "search";
       box.hidden = !(view.offered.includes(name) || always || otherLoad);
       if (name === "llm_key") return (input.value = view.notes.llm_key ?? "");
-      const options = Object.keys(view.choices[name] ?? {});
-      if (options.length && input.length !== options.length) input.replaceChildren(...options.map((each) => new Option(each)));
+      const options = Object.entries(view.choices[name] ?? {});
+      if (options.length && input.dataset.options !== String(options)) {
+        input.dataset.options = options;
+        input.replaceChildren(...options.map(([each, label]) => new Option(label, each)));
+      }
       if (input.type === "checkbox") input.checked = value === "true";
-      else if (input.value !== value) input.value = value;
+      else if (input.value.trim() !== value.trim()) input.value = value;
       const reset = box.querySelector(".llm-reset");
-      reset.hidden = name === "llm_config" || !(name in typed) || value === view.defaults[name];
+      reset.hidden = name === "llm_config" || !(name in view.typed) || value === view.defaults[name];
       reset.title = `Back to ${view.defaults[name] || "empty"}`;
       const hint = box.querySelector(".llm-hint");
       hint.textContent = view.notes[name] || hint.dataset.hint;
     }
 
-    async function save() {
-      const number = ++asked;
-      clearTimeout(pause);
-      const answer = await Bar.ask("settings", { ...typed, ...picks() });
-      if (answer && number === asked) {
-        view = answer;
-        show();
-      }
+    async function send() {
+      const sent = { ...edits };
+      const reset = Object.keys(sent).filter((name) => sent[name] === null).join(" ");
+      const set = Object.fromEntries(Object.entries(sent).filter(([, text]) => text !== null));
+      const answer = await Bar.ask("settings", { ...set, reset, ...picks(), ...(view && { revision: view.revision }) });
+      if (!answer) return null;
+      for (const name in sent) if (edits[name] === sent[name]) delete edits[name];
+      view = answer;
+      show();
       return answer;
+    }
+
+    /* One at a time, so that the master gets the edits in their order. */
+    function save() {
+      clearTimeout(pause);
+      return (saving = Promise.resolve(saving).then(send));
     }
 
     function note({ target, type }) {
       const name = target.closest("[data-field]")?.dataset.field;
       const choice = target.closest("[data-choice]")?.dataset.choice;
       if (!name && !choice && target.name !== LOCUST.shape) return;
-      if (name) typed[name] = target.type === "checkbox" ? (target.checked ? "true" : "") : target.value;
-      if (choice) typed.llm_load = choice;
-      if (name === "llm_config") delete typed.llm_load;
-      failure = null;
-      // Half a value is no error, so text is only kept until its field is left.
+      if (name) edits[name] = target.type === "checkbox" ? (target.checked ? "true" : "") : target.value;
+      if (choice) edits.llm_load = choice;
+      if (name === "llm_config") edits.llm_load = null;
+      [failure, halfTyped] = [null, type === "input" ? name : null];
       clearTimeout(pause);
-      pause = setTimeout(() => Bar.ask("settings", typed), 300);
+      pause = setTimeout(save, 300);
       if (type === "change" || (choice && choice !== view?.values.llm_load)) save();
     }
 
@@ -149,13 +163,14 @@
     form.addEventListener("change", note);
     form.addEventListener("click", ({ target }) => {
       if (!target.matches(".llm-reset")) return;
-      delete typed[target.closest("[data-field]").dataset.field];
+      edits[target.closest("[data-field]").dataset.field] = null;
       save();
     });
     beforeSubmit(form, async () => {
-      [submitted, failure] = [true, null];
+      [submitted, failure, halfTyped] = [true, null, null];
       const answer = await save();
-      const refusal = answer?.refusal ?? "Locust did not answer.";
+      const changed = answer?.was_behind ? "The form was changed in another tab. Check it, and press Start again." : "";
+      const refusal = answer ? answer.refusal || changed : "Locust did not answer.";
       if (refusal) {
         failure = { field: "", text: refusal };
         if (view) show();
@@ -163,15 +178,12 @@
       return !refusal && !Object.keys(answer.errors).length;
     });
 
-    view = await Bar.ask(`settings?${new URLSearchParams(picks())}`);
-    if (!view) return;
-    const early = Object.keys(typed).length;
-    typed = { ...view.typed, ...typed };
     failure = Bar.status().problem;
-    show();
-    if (early) save();
+    await save();
     onStatus = (status, before) => {
-      if (status.starts === before.starts && status.state === before.state) return;
+      if (!form.isConnected) return;
+      if (status.revision !== view?.revision) save();
+      if (!view || (status.starts === before.starts && status.state === before.state)) return;
       failure = status.problem;
       show();
       if (failure && submitted) goToError(form);
@@ -205,6 +217,12 @@
       if (form.elements.host) startForm(form);
       else if (Bar.status().busy) editForm(form); // Otherwise the class picker has left our users out.
     }
+    const header = [...document.querySelectorAll("header p, header button")];
+    const newRun = header.find((each) => each.textContent === "New");
+    if (location.hash === "#new" && (form || newRun)) { // From the list of runs.
+      history.replaceState(null, "", location.pathname);
+      if (!form) newRun.click();
+    }
     const main = document.querySelector("main");
     const starting = form?.elements.llmForm?.value === "start";
     if (main && !main.contains(panel)) main.prepend(panel);
@@ -216,7 +234,6 @@
     document.body.style.setProperty("--llm-page", backgroundColor);
     document.body.style.colorScheme = color.startsWith("rgb(255") ? "dark" : "light";
 
-    const header = [...document.querySelectorAll("header p, header button")];
     const ownStop = header.some((each) => each.textContent === "Stop" && each.offsetParent);
     const { stop, open_loop: openLoop } = Bar.status();
     Bar.element.classList.toggle("llm-has-stop", ownStop && stop === "Stop");
@@ -226,6 +243,9 @@
   }
 
   Bar.watch((status, before) => {
+    // Locust's page follows only a run that it started itself, or that was under way when it was loaded.
+    const startedElsewhere = before.state && status.starts !== before.starts && status.started_by !== TAB;
+    if (startedElsewhere && !(status.problem && !status.began)) return location.reload();
     if (status.outcome !== before.outcome) outcome.innerHTML = status.outcome; // Our templates escape all text.
     onStatus(status, before);
     queueMicrotask(arrange);

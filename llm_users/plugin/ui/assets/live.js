@@ -11,11 +11,12 @@
     if (state.run !== last.run) Charts.draw(byId("charts"), []);
     byId("title").textContent = state.title ?? "Live run";
     byId("facts").textContent = state.facts ?? "";
-    // These two come from our templates, which escape all text.
-    for (const part of ["top", "failures"]) {
+    // These come from our templates, which escape all text.
+    for (const part of ["top", "steps", "failures"]) {
       if (state[part] !== last[part]) byId(part).innerHTML = state[part] ?? "";
     }
     Charts.draw(byId("charts"), state.charts ?? []);
+    Charts.draw(byId("step-charts"), state.step_charts ?? []);
     last = state;
   }
 

@@ -38,7 +38,7 @@ const Charts = (() => {
   /* From zero to above the data; the SLO is kept in view unless it would flatten the data. */
   function yRange(spec, least, most) {
     const near = spec.bounds.filter((bound) => bound.axis === "y" && bound.value <= 10 * most);
-    const top = Math.max(most ?? 0, ...near.map((bound) => bound.value));
+    const top = Math.max(most ?? 0, ...near.map((bound) => bound.value), ...spec.points.map((point) => Math.min(point.interval?.[1] ?? 0, 2 * most)));
     if (spec.y_log) return [Math.min(least, ...near.map((bound) => bound.value)) / 1.4, top * 1.6];
     return [0, spec.y_max ?? (top > 0 ? top * 1.12 : 1)];
   }
@@ -75,7 +75,8 @@ const Charts = (() => {
     // A value with no neighbour makes no line, so it gets a dot.
     options.points.filter = (plot, index) => {
       const ys = plot.data[index];
-      const lone = ys.flatMap((y, i) => (y != null && ys[i - 1] == null && ys[i + 1] == null ? [i] : []));
+      const known = ys.flatMap((y, i) => (y === undefined ? [] : [i]));
+      const lone = known.filter((i, at) => ys[i] != null && ys[known[at - 1]] == null && ys[known[at + 1]] == null);
       return lone.length ? lone : null;
     };
     return options;
@@ -96,6 +97,11 @@ const Charts = (() => {
     if (time) Object.assign(x, { incrs: TIME_STEPS, values: (_, values) => values.map(when) });
     else Object.assign(x, { label: spec.x_label, labelFont: axis.font, labelSize: 16 });
     if (spec.x_kind === "log") Object.assign(x, LOG_AXIS);
+    const place = (value) => (spec.x_names ? (state.spec.x_names[value] ?? "") : `at ${precise.format(value)}`);
+    if (spec.x_names) {
+      const space = 24 + 7 * spec.x_names[0].length;
+      Object.assign(x, { space, incrs: [1, 2, 5, 10, 20, 50, 100, 200, 500], values: (_, values) => values.map(place) });
+    }
     return {
       width,
       height: (spec.height ?? (time ? HEIGHT : HEIGHT + 40)) * (printing() ? 0.8 : 1),
@@ -106,7 +112,7 @@ const Charts = (() => {
       },
       axes: [x, { ...axis, show: !spec.streams, size: 48, space: 30, ...(spec.y_log ? LOG_AXIS : {}) }],
       series: [
-        { label: " ", value: (_, value) => (value == null ? "" : time ? when(value) : `at ${precise.format(value)}`) },
+        { label: " ", value: (_, value) => (value == null ? "" : time ? when(value) : place(value)) },
         ...spec.series.map((series) => line(series, spec)),
       ],
       legend: { markers: { width: 0, fill: (_, index) => colour(spec.series[index - 1]?.colour) } },
@@ -140,7 +146,9 @@ const Charts = (() => {
     }
   }
 
-  const columns = (spec) => [spec.x, ...spec.series.map((series) => series.values)];
+  /* uPlot breaks a line at null, and draws it across undefined. */
+  const bridged = (values, idle = []) => values.map((value, i) => value ?? (idle.includes(i) ? undefined : null));
+  const columns = (spec) => [spec.x, ...spec.series.map((series) => bridged(series.values, spec.idle))];
   const outline = (spec) => JSON.stringify([spec.title, spec.series.map((series) => series.label + series.colour)]);
 
   function build(figure, state) {

@@ -94,6 +94,11 @@ const Marks = (() => {
       }
     }
     ctx.setLineDash([]);
+    for (const [point, x] of points.filter(([point]) => point.interval)) {
+      const [low, high] = point.interval.map((end) => Math.max(plot.valToPos(end, "y", true), box.top));
+      ctx.fillStyle = `${colour(point.colour)}66`;
+      ctx.fillRect(x - 0.4 * gap, high, 0.8 * gap, low - high);
+    }
     // Past the server's limit, loads fall on one spot. Rings come first and are larger, so that they hide no dot.
     for (const [point, x, y] of [...points].sort(([a], [b]) => b.ring - a.ring)) {
       ctx.beginPath();
