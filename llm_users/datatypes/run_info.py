@@ -95,6 +95,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
     allow_untrusted: bool = False
     deserted: bool = False
     """The last worker left, which ended the run early."""
+    load_changed: bool = False
+    """The users or the rate were changed by hand during the run."""
     refusal: str | None = None
     """The server refused the first requests, which ended the run. This says how, as a sentence."""
     other_failures: dict[str, int] = {}

@@ -476,6 +476,7 @@ class Summary(_SummaryHead, kw_only=True):
     """The successes that held no text, or were refusals. None where a stored summary does not say."""
     attempts: Attempts | None = None
     outages: list[Outage] = []
+    load_changed: bool = False
     refusal: str | None = None
     """How the server refused the first requests, where that ended the run."""
     findings: list[Finding] = []

@@ -60,6 +60,11 @@ def test_allow_untrusted_makes_it_a_warning_and_a_miss_still_fails():
     assert exit_status(summary) == Exit.FELL_SHORT and warned(summary, "not to be trusted")
 
 
+def test_the_verdict_of_an_untrusted_run_gives_its_failures_too():
+    verdict = summarise([late(800)] * 78 + [failure()] * 22)["verdict"]
+    assert "not to be trusted. 22% of requests failed, most often with http_500." in verdict
+
+
 def test_a_miss_that_a_few_late_requests_made_says_so():
     summary = summarise([record()] * 97 + [late(50)] * 3, {"slo.ttft_ms": 120})
     assert exit_status(summary) == Exit.FELL_SHORT and warned(summary, "may have been missed only for that")

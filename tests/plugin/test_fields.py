@@ -1,5 +1,7 @@
 """The start form's rules, without Locust: what is shown is what runs, and what is wrong is said beside it."""
 
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,8 +10,9 @@ import yaml
 from llm_users.datatypes.api import api_names
 from llm_users.errors import Fix, InputError
 from llm_users.plugin.settings import Settings
-from llm_users.plugin.ui.fields import FIELDS, in_form_words
-from llm_users.plugin.ui.form import Form
+from llm_users.plugin.ui.fields import FIELDS, in_form_words, note_in_form_words
+from llm_users.plugin.ui.form import STORED, Form
+from tests.support.records import record, run_of
 from tests.support.runs import ROOT
 
 URL, OTHER = "http://127.0.0.1:1", "http://127.0.0.1:2"
@@ -203,6 +206,8 @@ def test_a_config_with_a_typo_is_listed_with_its_error_and_loses_nothing_typed(f
         {"target": {"headers": {"X-Team": "${TEAM_KEY}"}}},
         {"target": {"params": {"user": "${TEAM_KEY}"}}},
         {"target": {"params": {"api_key": "written-in-the-config"}}},
+        {"workload": {"scenarios": [{"name": "a", "api_key_env": "TEAM_KEY"}, {"name": "b"}]}},
+        {"workload": {"scenarios": [{"name": "a", "headers": {"X-Team": "${TEAM_KEY}"}}]}},
         {"workload": {"scenarios": [{"name": "a", "params": {"user": "${TEAM_KEY}"}}]}},
     ],
 )
@@ -218,16 +223,93 @@ def test_a_models_name_never_leads_to_a_file(fill):
     assert fill(llm_model="org/model").config.tokenizer is None
 
 
-def test_advice_about_a_key_can_be_followed_from_the_page():
+def test_advice_about_a_key_is_a_command_that_needs_no_second_try(fill, monkeypatch):
     error = InputError("x answered 401.", Fix.NAME_KEY, key="target.api_key_env")
-    name, text = in_form_words(error, FIELDS)
+    name, text = in_form_words(error, FIELDS, Form(Settings()).fill({"host": OTHER}, [Model]).restart)
     assert name == "llm_key"
-    assert "This page takes no key" in text
+    command = f"llm-users run --web --url {OTHER} --set target.api_key_env=API_KEY"
+    assert shlex.split(text.rpartition(": ")[2]) == command.split()
+    monkeypatch.setenv("API_KEY", "s3cr3t-0123456789")
+    refused = fill({"target": {"api_key_env": "API_KEY"}}, host=f"{URL} {OTHER}").errors["host"]
+    assert refused.endswith(f"llm-users run test.yaml --web --set 'target.url=[{URL}, {OTHER}]'")
 
 
-def test_each_error_of_several_stands_beside_its_own_field(fill):
-    filled = fill(run_time="soon", llm_canary="200%")
-    assert set(filled.errors) == {"run_time", "llm_canary"}
+def test_all_errors_are_shown_at_once_each_beside_its_own_field(fill):
+    wrong = dict.fromkeys(("spawn_rate", "run_time", "llm_warmup", "llm_requests", "llm_turns"), "abc")
+    wrong |= dict.fromkeys(("llm_ttft", "llm_tpot", "llm_e2e", "llm_cost", "llm_canary", "llm_itl"), "abc")
+    wrong |= {"host": "ftp://x", "user_count": "many", "llm_input_tokens": "{dist: normal", "llm_api": "x"}
+    assert set(fill(**wrong).errors) == set(wrong)
+
+
+def test_a_warning_has_the_forms_words():
+    said = note_in_form_words(
+        "Set load.warmup or `tokenizer`; load.max_in_flight stopped 2. See search.json."
+    )
+    assert said == "Set Warm-up or “tokenizer”; “max in flight” in the config stopped 2. See search.json."
+    assert note_in_form_words("in the unit of `cost_per_hour`") == "in the unit of “Cost of an hour”"
+
+
+def test_every_target_is_shown(fill):
+    scenarios = [{"name": "a"}, {"name": "b", "target": "rank"}]
+    filled = fill({"targets": {"rank": {"url": OTHER, "api": "tgi"}}, "workload": {"scenarios": scenarios}})
+    assert filled.notes["targets"] == f"The config also sends to rank at {OTHER} (tgi)."
+
+
+@pytest.mark.parametrize(("over", "unit"), [("users", "users"), ("rate", "requests/s")])
+def test_the_capacity_is_found_with_no_config(fill, over, unit):
+    typed = {"host": URL, "llm_load": "search", "llm_over": over, "llm_peak": "40", "llm_ttft": "p95: 800"}
+    filled = Form(Settings()).fill(typed, [Model])
+    config = filled.config
+    assert (filled.settings.search, config.search.over, config.search.peak) == (True, over, 40)
+    assert (config.target.api, config.slo.percentiles) == ("auto", [("ttft_ms", 95, 800)])
+    assert filled.notes["plan"].endswith(f"within the SLO, and plans for a peak of 40 {unit}.")
+    assert Form(Settings()).fill(typed | {"llm_load": "users"}, [Model]).config.search is None
+    assert Form(Settings(search=True)).fill({}, [Model]).values["llm_load"] == "search"
+    assert list(Form(Settings()).fill(typed | {"llm_peak": "-1"}, [Model]).errors) == ["llm_peak"]
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [("results-format-1", None), ("search-format-1", "search"), ("results-definitions-2/search", "search")],
+)
+def test_a_run_of_an_earlier_release_is_loaded_without_the_command_lines_values(fill, name, load):
+    shutil.copytree(ROOT / "tests/fixtures" / name, "results/old")
+    stored = yaml.safe_load(Path("results/old/config.yaml").read_text())
+    filled = fill(given={"overrides": {"target.url": OTHER}, "users": 77}, llm_config=STORED + "old")
+    assert (filled.errors, filled.config.target.url) == ({}, stored["target"]["url"])
+    assert filled.settings.search == (load == "search")
+    assert filled.config.load.users != 77
+
+
+@pytest.mark.parametrize(
+    ("stored", "refusal"),
+    [
+        ({"target.url": URL, "target.api_key_env": "TEAM_KEY"}, None),
+        ({"target.url": OTHER}, None),
+        ({"target.url": OTHER, "target.api_key_env": "TEAM_KEY"}, f"sends a key to {OTHER}"),
+        ({"target.url": [URL, OTHER], "target.api_key_env": "TEAM_KEY"}, f"sends a key to {OTHER}"),
+        ({"target.url": URL, "target.api_key_env": "HOME"}, f"sends a key to {URL}"),
+        ({"target.url": URL, "target.params": {"user": "${HOME}"}}, "sends a key"),
+        ({"target.url": URL, "target.metrics_url": OTHER + "/metrics?k=${TEAM_KEY}"}, "sends a key"),
+        ({"target.url": URL, "target.api_key_env": "TEAM_KEY", "target.verify_tls": False}, "sends a key"),
+        ({"targets": {"b": {"url": OTHER, "api_key_env": "TEAM_KEY"}}}, f"sends a key to {OTHER}"),
+        ({"workload.scenarios": [{"name": "a", "api_key_env": "TEAM_KEY"}, {"name": "b"}]}, "sends a key"),
+        ({"workload.file": "private.txt"}, "private.txt, which no config on offer names"),
+    ],
+)
+def test_a_stored_run_may_do_only_what_the_operators_configs_do(fill, monkeypatch, stored, refusal):
+    monkeypatch.setenv("TEAM_KEY", "s3cr3t-0123456789")
+    Path("private.txt").write_text("private")
+    run_of([record()], {"target.url": OTHER, **stored}).write("results/a", finish=False)
+    filled = fill({"target": {"api_key_env": "TEAM_KEY"}}, llm_config=STORED + "a")
+    assert (filled.settings is None) == bool(refusal)
+    assert not refusal or refusal in filled.errors["llm_config"]
+
+
+def test_a_stored_run_outside_the_results_is_not_loaded(fill):
+    run_of([record()]).write("elsewhere", finish=False)
+    Path("results").mkdir()
+    assert "no such run" in fill(llm_config=STORED + "../elsewhere").errors["llm_config"]
 
 
 def test_advice_to_remove_a_key_becomes_advice_to_empty_its_field(fill):

@@ -91,6 +91,7 @@ def test_posted_fields_override_the_config_and_the_rate_can_be_edited(runs, simu
     assert page_args(web)["extra_options"]["llm_rate"]["default_value"] == "50"
     assert page_args(web)["run_time"] == "200s"
     assert any("from 5 to 50" in warning for warning in web.summary["warnings"])
+    assert web.summary["load_changed"]
 
 
 def test_the_form_reads_no_file_or_variable_and_takes_no_key_elsewhere(runs, simulator):

@@ -1,15 +1,22 @@
 """The web UI in real Chromium."""
 
+import json
+import os
 import re
+import shlex
+import shutil
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.real.servers import install, openai_like
+from tests.support import nights
+from tests.support.docs import blocks
 from tests.support.needs import need
 from tests.support.reports import MARKUP
-from tests.support.runs import LOCUSTFILE, Results, http, wait_for
+from tests.support.runs import LOCUSTFILE, ROOT, Results, free_port, http, wait_for
 
 pytestmark = pytest.mark.real
 expect.set_options(timeout=60_000)
@@ -90,20 +97,22 @@ def test_what_the_form_shows_is_what_runs_and_is_kept(page, runs, simulator, fla
     press(page, "Start")
     expect(beside(page, "Output tokens")).to_contain_text("Output tokens: mean is missing")
     expect(page.locator(".llm-foot")).not_to_contain_text("3 users")
-    field(page, "Output tokens").fill("12")
+    field(second_tab, "Output tokens").fill("12")
+    expect(field(page, "Output tokens")).to_have_value("12")
+    expect(field(second_tab, "Label")).to_have_value(MARKUP)
     press(page, "Start")
     expect_state(page, "running", r"3 users · \d:\d\d left")
     expect(page.locator("#llm-results")).to_contain_text(web.folder.name)
 
-    press(second_tab, "Start")
-    expect(second_tab.locator(".llm-foot")).to_contain_text("A run is under way")
+    expect(second_tab.get_by_role("cell", name="TTFT").first).to_be_visible()  # It follows by itself.
     second_tab.close()
     press(page, "Edit")
     expect(field(page, "API")).to_have_count(0)
-    field(page, "Number of users").fill("many")
+    type_in(page, {"Number of users": "many", "Ramp up (users/s)": "fast"})
     press(page, "Update")
     expect(beside(page, "Number of users")).to_contain_text("whole number")
-    field(page, "Number of users").fill("2")
+    expect(beside(page, "Ramp up (users/s)")).to_contain_text("above 0")
+    type_in(page, {"Number of users": "2", "Ramp up (users/s)": "1"})
     press(page, "Update")
     expect_state(page, "running", "2 users")
     expect(page.locator("#llm-outcome")).to_contain_text("from 3 to 2")
@@ -117,6 +126,7 @@ def test_what_the_form_shows_is_what_runs_and_is_kept(page, runs, simulator, fla
     assert {(line["api"], line["model"], line["output_tokens"]) for line in sim.log()} == {
         ("openai-chat", "typed", 12)
     }
+    assert web.summary["load_changed"]
     assert "ramp: 3" in (web.folder / "config.yaml").read_text()  # Ramp up was left at 1 a second.
 
     expect(page.get_by_role("button", name="New")).to_be_visible()
@@ -133,8 +143,10 @@ def test_what_the_form_shows_is_what_runs_and_is_kept(page, runs, simulator, fla
         "10 requests/s",
     ]
 
-    page.get_by_text("All runs (2)").click()
-    expect(page.locator(".llm-run b")).to_have_text(["sweep", MARKUP])
+    page.get_by_role("link", name="All runs").click()
+    expect(page.locator(".run b")).to_have_text(["sweep", MARKUP])
+    for box in page.get_by_role("checkbox").all():
+        box.check()
     button, sign = ("Did it get slower?", "TTFT") if flags else ("Show side by side", "sweep")
     with page.expect_popup() as popup:
         press(page, button)
@@ -275,29 +287,226 @@ class Crowd(LoadTestShape):
     assert f"-f {locustfile} --crowd 3" in (web.folder / "report.html").read_text()
 
 
-def test_our_fields_go_when_the_class_picker_leaves_our_users_out(page, runs, simulator):
-    plain = """
+def serve(runs, *words, env=None):
+    """An `llm-users` command with its web UI at `.url`, and its results in the default folder."""
+    port = free_port()
+    web = runs.cli(*words, "--web-port", port, env=env)
+    web.url = f"http://127.0.0.1:{port}"
+    wait_for(lambda: http(web.url)[0] or web.process.poll() is not None, what="the web UI")
+    assert web.process.poll() is None, web.output
+    return web
+
+
+@PROCESSES
+def test_the_fields_and_the_state_follow_the_class_pickers_ticks(page, runs, simulator, flags):
+    classes = """
 from locust import User, constant, task
+from llm_users import LLMUser, OpenAIUser
+
+class Model(LLMUser):
+    pass
+
+class Own(OpenAIUser):
+    @task
+    def ask(self):
+        self.client.generate("Hi", max_tokens=2)
 
 class Plain(User):
     wait_time = constant(1)
     tasks = [lambda user: None]
 """
-    locustfile = runs.write("picked.py", LOCUSTFILE.read_text() + plain)
-    web = runs.web(
-        runs.config(simulator(*FAST).url, load={"rate": 2}), "--class-picker", locustfile=locustfile
-    )
-    visit(page, web)
-    shown = page.locator("[data-field]:visible")
-    rows = page.locator("tbody tr:has([type=checkbox])").filter(has_not_text="Plain")
-    for hidden in (True, False, True):
-        for row in rows.all():
-            row.get_by_role("checkbox").click()
-        expect(field(page, "API key")).to_be_visible(visible=not hidden)
-    expect(shown).to_have_count(4)
+    sim = simulator(*FAST)
+    config = runs.config(sim.url, load={"requests": 2})
+    web = runs.web(config, "--class-picker", *flags, locustfile=runs.write("picked.py", classes))
+    visit(page, web, flags)
+
+    def tick(name):
+        rows = page.locator("tbody tr:has([type=checkbox])")
+        rows.filter(has_text=name).get_by_role("checkbox").check()
+        for row in rows.filter(has_not_text=name).all():
+            row.get_by_role("checkbox").uncheck()
+
+    tick("Own")
+    expect(field(page, "Output tokens")).to_be_hidden()
+    expect(field(page, "API").locator("option[value=tgi]")).to_have_count(0)
+    press(page, "Start")
+    expect_state(page, "ended", "all its requests were sent")
+    new_run(page)
+    tick("Model")
+    field(page, "API").select_option("tgi")
+    field(page, "Output tokens").fill("7")
+    press(page, "Start")
+    expect(page.locator("#llm-results")).to_contain_text(re.compile(f"are in {web.folder.name}-2"))
+    assert [(line["api"], line["output_tokens"]) for line in sim.log()] == [("openai-chat", 2)] * 2 + [
+        ("tgi", 7)
+    ] * 2
+
+    expect(page.locator("#llm-outcome .verdict")).to_be_visible()
+    new_run(page)
+    tick("Plain")
+    expect(page.locator("[data-field]:visible")).to_have_count(4)
     field(page, "Number of users").fill("2")
     press(page, "Start")
-    wait_for(lambda: '"user_count": 2' in http(f"{web.url}/stats/requests")[1], what="the plain users")
+    expect_state(page, "running", "2 users · no LLM user")
+    expect(page.locator("#llm-outcome .verdict")).to_have_count(0)
+    page.get_by_role("link", name="LLM live charts").click()
+    press(page, "Stop")
+    expect_state(page, "ended")
+
+
+@PROCESSES
+def test_the_capacity_is_found_with_no_config_and_outlasts_a_restart(page, runs, simulator, flags):
+    sim = simulator("--ttft-ms", 20, "--tpot-ms", 20, "--slots", 4)
+    web = serve(runs, "search" if flags else "run", "--web", *flags)
+    visit(page, web, flags)
+    if not flags:
+        page.get_by_role("radio", name="Find the capacity").check()
+    field(page, "Measured in").select_option("users")
+    typed = {"Host": sim.url, "Label": "small", "Peak": "20", "Highest load": "16", "Shortest step": "0.5s"}
+    typed |= {"Input tokens": "20", "Output tokens": "10", "TTFT (ms)": "{p90: 150}"}
+    type_in(page, typed)
+    press(page, "Start")
+    expect_state(page, "running", r"step \d")
+    page.get_by_role("link", name="LLM live charts").click()
+    expect(page.locator("#top")).to_contain_text(re.compile(r"After \d+ steps?, the capacity is"))
+    expect(chart(page, "Closing in").locator("canvas")).to_be_visible()
+    expect(page.locator("#steps")).to_contain_text("missed")
+    expect_state(page, "ended", "the search was done")
+    (stored,) = runs.folder.glob("results/*/search.json")
+    search = json.loads(stored.read_text())
+    assert 2 <= search["capacity"]["value"] <= 4  # A fifth user waits for a slot.
+    expect(page.locator("#top .verdict")).to_contain_text(
+        f"OK The server holds {search['capacity']['value']} users"
+    )
+    expect(page.locator("#top")).to_contain_text(
+        f"{search['plan']['replicas']} replicas for a peak of 20 users"
+    )
+    expect(page.locator("#steps tbody tr")).to_have_count(len(search["steps"]))
+    link = page.get_by_role("link", name="report.html").get_attribute("href")
+    page.goto("about:blank")
+    web.signal(signal.SIGINT)
+    web.wait(0)
+
+    web = serve(runs, "run", "--web")
+    assert http(web.url + link[1:])[1] == stored.with_name("report.html").read_text()
+    page.goto(f"{web.url}/llm/runs")
+    expect(page.locator(".run")).to_contain_text(
+        re.compile(r"small.*a search over users.*127.*OK The", re.DOTALL)
+    )
+    press(page, "Run again")
+    expect(page.get_by_role("radio", name="Find the capacity")).to_be_checked()
+    for label, value in typed.items():
+        expect(field(page, label)).to_have_value(value)
+
+
+def test_stored_runs_are_opened_compared_trended_and_run_again(page, runs, simulator):
+    sim, root = simulator(*FAST), runs.folder / "results"
+    for day in range(8):
+        made = nights.run(
+            day,
+            1.5 if day > 4 else 1,
+            {"label": MARKUP, "target.url": sim.url, "tokenizer": "words", "target.model": None},
+        )
+        nights.store(made, root / f"-night #{day}", day)
+    shutil.copytree(ROOT / "tests/fixtures/results-format-1", root / "old")
+    shutil.copytree(root / "old", runs.folder / "outside")
+    (root / "link").symlink_to(runs.folder / "outside")
+    runs.write("results/broken/summary.json", "{")
+    web = serve(runs, "run", "--web")
+    for name in ("link", "..%2Foutside", "old/..%2F..%2Foutside", "%2F" + str(runs.folder / "outside")):
+        assert http(f"{web.url}/llm/runs/{name}/summary.json")[0] == 404
+    assert http(f"{web.url}/llm/compare?run=old&run=../outside")[0] == 400
+
+    page.goto(f"{web.url}/llm/runs")
+    rows = page.locator(".run:visible")
+    expect(rows).to_have_count(10)
+    expect(rows.filter(has_text="DAMAGED")).to_contain_text("summary.json is damaged")
+    page.get_by_role("link", name="old", exact=True).click()
+    expect(chart(page, "TTFT").locator("canvas")).to_be_visible()
+    assert not (root / "old/report.html").exists()
+    page.go_back()
+    page.get_by_label("Filter").fill("night #")
+    expect(rows).to_have_count(8)
+    for day in (0, 7):
+        page.get_by_label(f"Tick -night #{day}").check()
+    with page.expect_popup() as popup:
+        press(page, "Did it get slower?")
+    expect(popup.value.locator(".verdict")).to_contain_text("It got worse")
+    page.get_by_role("link", name="Trend").first.click()
+    expect(page.locator("h1")).to_have_text(MARKUP)
+    expect(page.locator(".verdict")).to_contain_text("WORSE It last changed")
+    expect(chart(page, "TPOT").locator("canvas")).to_be_visible()
+
+    for _ in range(2):  # The second time, Locust's page shows the last run, and the form is its dialog.
+        page.goto(f"{web.url}/llm/runs")
+        rows.filter(has_text="#3").get_by_role("button", name="Run again").click()
+        expect(field(page, "Requests/s")).to_have_value("5")
+        expect(field(page, "Run time")).to_have_value("60s")
+        field(page, "Run time").fill("1s")
+        press(page, "Start")
+        expect(page.locator(".llm-form")).to_have_count(0)
+        expect(page.get_by_role("button", name="New")).to_be_visible()
+    assert len(list(root.glob("2*/summary.json"))) == 2
+
+
+def test_a_thousand_runs_list_at_once(page, runs):
+    first = nights.run(0).write(runs.folder / "results/0")
+    for number in range(1, 1000):
+        shutil.copytree(first, first.with_name(str(number)), copy_function=os.link)
+    web = serve(runs, "run", "--web")
+    for _ in range(2):
+        began = time.monotonic()
+        page.goto(f"{web.url}/llm/runs")
+        expect(page.locator(".run")).to_have_count(1000)
+        print(f"listed in {(took := time.monotonic() - began):.2f} s")
+    assert took < 5
+
+
+def test_a_tab_that_is_behind_does_not_start_what_it_did_not_show(page, runs, simulator):
+    sim = simulator(*FAST)
+    web = runs.web(runs.config(sim.url, load={"duration": 600}))
+    visit(page, web)
+    page.evaluate(
+        "Object.defineProperty(document, 'hidden', {value: true, configurable: true})"
+    )  # It stops asking.
+    page.wait_for_timeout(300)
+    http(f"{web.url}/llm/settings", {"user_count": 3})
+    press(page, "Start")
+    expect(page.locator(".llm-foot")).to_contain_text("changed in another tab")
+    expect(field(page, "Number of users")).to_have_value("3")
+    assert sim.log() == []
+    page.evaluate("delete document.hidden")
+    press(page, "Start")
+    expect_state(page, "running", "3 users")
+    press(page, "Edit")
+    field(page, "Number of users").fill("0")
+    press(page, "Update")
+    expect_state(page, "running", "0 users")
+
+
+def test_the_manuals_login_keeps_out_all_but_its_password(page, runs, simulator):
+    (recipe,) = blocks("python", [ROOT / "docs/dashboard.md"])
+    nights.run(0).write(runs.folder / "results/a")
+    flags = ("-f", runs.write("login.py", recipe.text), "--web-login", "--web-base-path", "/team")
+    web = serve(runs, "run", "--web", *flags, env={"WEB_PASSWORD": "made-up"})
+    base = f"{web.url}/team"
+    for route in ("/llm/runs", "/llm/runs/a/summary.json", "/llm/trend?label=nightly", "/metrics"):
+        assert "nightly" not in (answer := http(base + route)[1])
+        assert "llm_users_" not in answer
+    assert "llm_users_running" in http(f"{base}/metrics", headers={"Authorization": "Bearer made-up"})[1]
+    page.goto(f"{base}/llm/runs")
+    for password in ("wrong", "made-up"):
+        page.locator("[name=username]").fill("me")
+        page.locator("[name=password]").fill(password)
+        press(page, "Login")
+        if password == "wrong":
+            expect(page.get_by_text("Wrong password")).to_be_visible()
+    page.get_by_role("link", name="All runs").click()
+    page.get_by_role("link", name="nightly").click()
+    expect(page.locator(".verdict")).to_contain_text("OK")
+    page.go_back()
+    press(page, "Run again")
+    expect(field(page, "Label")).to_have_value("nightly")
 
 
 def test_a_real_server_with_a_wrong_api_and_a_missing_key(page, runs, tmp_path):
@@ -311,6 +520,8 @@ def test_a_real_server_with_a_wrong_api_and_a_missing_key(page, runs, tmp_path):
         visit(page, web)
         press(page, "Start")
         expect(page.locator("#llm-problem")).to_contain_text(re.compile("401.*This page takes no key"))
+        expect_state(page, "refused")
+        expect(page.locator("#llm-outcome .verdict")).to_contain_text(re.compile("REFUSED.*401"))
         new_run(page)
         expect(beside(page, "API key")).to_contain_text("This page takes no key")
 
@@ -325,3 +536,23 @@ def test_a_real_server_with_a_wrong_api_and_a_missing_key(page, runs, tmp_path):
         expect_state(page, "ended", "all its requests were sent")
         assert Results(f"{web.folder}-3").summary["requests"]["ok"] == 2
         assert key not in page.content()
+        page.goto("about:blank")
+
+        # With no config, the first refusal says all that a second start needs.
+        visit(page, web := serve(runs, "run", "--web"))
+        brief = {"Input tokens": "8", "Output tokens": "2", "Request limit": "2"}
+        type_in(page, {"Host": server.url} | brief)
+        press(page, "Start")
+        expect(page.locator("#llm-problem")).to_contain_text("API_KEY")
+        command = shlex.split(page.locator("#llm-problem").text_content().rpartition(": ")[2])
+        visit(page, serve(runs, *command[1:], env={"API_KEY": key}))
+        type_in(page, brief)
+        press(page, "Start")
+        expect(page.locator("#llm-outcome .verdict")).to_contain_text("2 requests succeeded")
+        page.get_by_role("link", name="All runs").click()
+        expect(page.locator(".run .badge").last).to_have_text("REFUSED")
+        page.get_by_role("button", name="Run again").first.click()
+        expect(field(page, "API key")).to_have_text("From $API_KEY")
+        page.goto(f"{web.url}/llm/runs")  # This process was not told to send a key there.
+        page.get_by_role("button", name="Run again").first.click()
+        expect(beside(page, "Config")).to_contain_text("That run sends a key")

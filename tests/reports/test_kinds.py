@@ -82,10 +82,11 @@ def test_percentile_bounds_are_in_a_table_and_on_the_charts(agent_folder):
     ]
 
 
-def test_the_report_names_its_folder_and_links_the_files_that_exist(agent_folder):
+def test_the_report_names_its_files_and_has_no_link_that_a_download_would_break(agent_folder):
     _, page = opened(agent_folder)
-    links = {attrs["href"] for tag, attrs in page.tags if tag == "a"}
-    assert links == {path.name for path in agent_folder.iterdir()} - {"report.html"}
+    assert not [attrs for tag, attrs in page.tags if tag == "a"]
+    assert all(path.name in page.text for path in agent_folder.iterdir() if path.name != "report.html")
+    assert "flows.jsonl" not in page.text
     assert f"llm-users run {agent_folder}/config.yaml" in page.text
 
 

@@ -57,7 +57,7 @@ def _save(out: Path, planned: list[Planned], complete: bool) -> TuneResult:
     cells = [each.cell for each in planned]
     groups = contests(cells)
     result = result_of(cells, groups, complete)
-    files.write_whole(out / store.TUNE, files.json_text(result))
+    files.write_whole(out / files.TUNE, files.json_text(result))
     files.write_whole(out / files.REPORT, render_tune(result, groups))
     if complete:
         print_tune(result, groups, out / files.REPORT)

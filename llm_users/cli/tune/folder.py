@@ -15,7 +15,7 @@ from llm_users.metrics.answers.differences import Result
 from llm_users.metrics.answers.tune.cells import Run
 from llm_users.reports.folder import files, load
 
-TUNE, FINISHED, SERVER_LOG = "tune.json", "finished.json", "server.log"
+FINISHED, SERVER_LOG = "finished.json", "server.log"
 _LOCK_WAIT = 10.0
 """A tune that was killed holds its folder until its server has ended."""
 
@@ -30,8 +30,8 @@ class _Finished(msgspec.Struct):
 def locked(folder: Path) -> Iterator[int]:
     """Makes the folder if need be. Gives the file descriptor that holds the lock."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / TUNE).is_file() and any(entry.name != "lost+found" for entry in folder.iterdir()):
-        raise InputError(f"{folder} holds other files, and no {TUNE}. Name a new folder with --out.")
+    if not (folder / files.TUNE).is_file() and any(entry.name != "lost+found" for entry in folder.iterdir()):
+        raise InputError(f"{folder} holds other files, and no {files.TUNE}. Name a new folder with --out.")
     lock, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_WAIT
     try:
         while not _try_lock(lock):

@@ -1,7 +1,7 @@
 """The main figures of one label's runs over time, and where they changed beyond noise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
@@ -69,6 +69,8 @@ class Trend(NamedTuple):
 def _why_left_out(run: Result) -> str | None:
     if run.summary.status != "complete":
         return f"it is {run.summary.status}"
+    if run.summary.load_changed:
+        return "its load was changed while it ran"
     if run.search:
         found = run.search.limit in ("server", "bend", "max") and run.search.capacity.value
         return None if found else "it found no capacity of the server's"
@@ -77,6 +79,9 @@ def _why_left_out(run: Result) -> str | None:
 
 def _did_same_work(one: Result, other: Result) -> bool:
     if one.summary.uncorrected != other.summary.uncorrected or bool(one.search) != bool(other.search):
+        return False
+    servers = {(each.summary.target.model, *each.summary.target.urls) for each in (one, other)}
+    if len(servers) > 1 and not one.summary.label:  # Only a label says that two servers are the same service.
         return False
     if differing_settings([one, other], with_load=not one.search):
         return False
@@ -103,13 +108,21 @@ def _names(windows: Sequence[Stage | Summary]) -> list[str]:
     return [*latencies, *speeds[:1], ERROR_RATE]
 
 
-def _shifts_of(name: str, points: list[Point], differ: Differ, level: float) -> list[Shift]:
+def _shifts_of(
+    name: str, points: list[Point], differ: Differ, level: float, known: Collection[int] = ()
+) -> list[Shift]:
+    """`known` are the runs at which steadier figures shifted. They place a shift next to one more exactly."""
     values = [point.value for point in points]
     cuts = shifts(values if name == ERROR_RATE else [math.log(value) for value in values], differ, level)
+    firsts = [points[cut].run for cut in cuts]
+    for at, cut in enumerate(cuts):
+        near = [run for run in known if points[cut - 1].run <= run <= firsts[at] + 1 and run not in firsts]
+        if near and firsts[at] not in known:
+            firsts[at] = min(near)
     means = [fmean(values[start:end]) for start, end in pairwise([0, *cuts, len(values)])] if cuts else []
     return [
-        Shift(points[cut].run, before, after, (after < before) == (name in (CAPACITY, *_SPEEDS)))
-        for cut, (before, after) in zip(cuts, pairwise(means), strict=True)
+        Shift(first, before, after, (after < before) == (name in (CAPACITY, *_SPEEDS)))
+        for first, (before, after) in zip(firsts, pairwise(means), strict=True)
         if abs(after - before) > TOLERANCE * min(before, after)
     ]
 
@@ -124,7 +137,7 @@ def _lines(runs: Sequence[Result], indexes: list[int], work: int, level: float) 
         unit = "users" if capacities[0].over == "users" else "requests/s"
         found = _shifts_of(CAPACITY, points, capacity_differs(ranges), level)
         return "a search", [Line(CAPACITY, CAPACITY, unit, work, points, found)]
-    windows, lines = _windows([runs[index].summary for index in indexes]), []
+    windows, lines = _windows([runs[index].summary for index in indexes]), list[Line]()
     for name in (names := _names(windows)):
         points, own = [], []
         for index, window in zip(indexes, windows, strict=True):
@@ -135,7 +148,8 @@ def _lines(runs: Sequence[Result], indexes: list[int], work: int, level: float) 
         # A run with too few samples for an interval is drawn, but cannot be tested.
         tested = [at for at, point in enumerate(points) if point.interval or name == ERROR_RATE]
         differ = figure_differs(name, [own[at] for at in tested])
-        found = _shifts_of(name, [points[at] for at in tested], differ, level / len(names))
+        known = {shift.run for line in lines for shift in line.shifts}
+        found = _shifts_of(name, [points[at] for at in tested], differ, level / len(names), known)
         lines.append(Line(name, label_of(name), FIGURES[name.partition(".")[0]].unit, work, points, found))
     return windows[0].load, lines
 

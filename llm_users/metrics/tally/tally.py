@@ -432,6 +432,7 @@ class Tally(Collector):
             if (counts := requests.counts).begun > 0
             else None,
             outages=self._outages.found(),
+            load_changed=self.run.load_changed,
             refusal=self.run.refusal,
         )
         recovered = recovery.judge_spikes(summary, config.slo.recovery, judged)

@@ -108,6 +108,7 @@ class LoadController:
             f"The users were changed from {self._spawner.users} to {users} after "
             f"{self._run.now() - self._schedule.start:.0f} s, so the figures mix both."
         )
+        self._run.info.load_changed = True
         self._spawner.go([Ramp(users, rate, self._environment.user_classes)], self._set_spacing)
 
     def _follow(self, give_up: Callable[[], bool] = lambda: False) -> None:

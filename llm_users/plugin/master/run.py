@@ -130,6 +130,7 @@ class Run:
             f"The rate was changed from {self.rate:g} to {rate:g} requests/s after "
             f"{start - self.schedule.start:.0f} s, so the figures mix both."
         )
+        self.info.load_changed = True
         self.schedule.change_rate(rate, start)
         self.publish()
 

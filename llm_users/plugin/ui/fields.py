@@ -185,7 +185,9 @@ def note_in_form_words(text: str) -> str:
         key = _FLAG_KEYS.get(key, key)
         return _label(key, FIELDS) or f"“{key.partition('.')[2].replace('_', ' ')}” in the config"
 
-    return re.sub(r"`([^`]+)`", r"“\1”", rename_keys(text, name))
+    return re.sub(
+        r"`([^`]+)`", lambda quoted: f"“{_label(quoted[1], FIELDS) or quoted[1]}”", rename_keys(text, name)
+    )
 
 
 def in_form_words(error: InputError, offered: Collection[str], restart: str = "") -> tuple[str, str]:

@@ -72,7 +72,8 @@ class FilledForm:
         )
 
     def refuse(self, error: InputError) -> None:
-        for problem in error.problems:
+        # What only counts further problems has no key. Those are found when the form is read again.
+        for problem in [each for each in error.problems if each.key] or error.problems:
             name, text = fields.in_form_words(problem, self.offered, self.restart)
             self.errors[name] = f"{self.errors.get(name, '')} {text}".strip()
 

@@ -14,7 +14,7 @@ from llm_users.errors import Fix, InputError
 def secrets_of(target: Target) -> set[str]:
     """The names of all that is secret in its requests. One written in the config is a ${NAME} by now."""
     texts = [
-        target.model_dump(exclude={"url"}),
+        target.model_dump(exclude={"url", "metrics_url", "gpu_metrics_url"}),
         target.url,
         target._scenario_params,
         target._scenario_secrets,
@@ -31,7 +31,8 @@ def _deliveries(config: Config) -> Iterator[tuple[str, str, object]]:
         for replica in target.replicas:
             for url in filter(None, (replica.url, replica.metrics_url or "", *replica.gpu_metrics_urls)):
                 host = f"{urlsplit(url).scheme}://{urlsplit(url).netloc}"
-                yield from ((name, host, (target.verify_tls, target.ca_file)) for name in secrets_of(replica))
+                for name in secrets_of(replica).union(VARIABLE.findall(url)):
+                    yield name, host, (target.verify_tls, target.ca_file)
 
 
 def check_typed_host(asked: Config, written: Config) -> None:

@@ -14,6 +14,7 @@ from llm_users.config import dump_config
 from llm_users.plugin.master.control import Master
 from llm_users.plugin.master.run import Run
 from llm_users.plugin.ui import pages
+from llm_users.plugin.ui.fields import note_in_form_words
 from llm_users.reports.exports import prometheus
 from llm_users.reports.html import live as live_page
 from llm_users.reports.html import pages as report_pages
@@ -122,6 +123,7 @@ class Monitor:
             tiles = live_page.tiles(reading, run.config, run.tally.counts)
         elif run.summary:
             tiles, scope = headline.tiles(run.summary, run.search), lead_of(run.summary, run.search).scope
+        tiles = [tile._replace(detail=note_in_form_words(tile.detail)) for tile in tiles]
         config, parts = run.config, vars(report_pages.templates().get_template("parts.html").module)
         model = [config.target.model] if config.label and config.target.model else []
         search, urls = (

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,14 +14,20 @@ from gevent.lock import Semaphore
 
 from llm_users.errors import InputError
 from llm_users.limits import STORED_RUNS
+from llm_users.metrics.answers.search import SearchResult
+from llm_users.metrics.summary import Summary
 from llm_users.plugin.system import yield_to_loop
 from llm_users.reports.folder.files import REPORT, SEARCH, SUMMARY
 from llm_users.reports.folder.stored import Store
 from llm_users.reports.text import headline
 from llm_users.reports.text.headline import Badge
-from llm_users.text.wording import capitalized, host_of, moment, number
+from llm_users.text.wording import host_of, moment, number
 
 _PAGE_SECONDS = 120
+_LONGEST_HOLD = 0.002
+"""Seconds of reading after which a run's tokens get their turn."""
+_QUIET_SECONDS = 20
+"""A run writes to its folder every few seconds, so one that is quiet for this long has died."""
 _ONE_AT_A_TIME = Semaphore()
 
 
@@ -49,6 +56,13 @@ def link_of(name: str) -> str:
     return f"./llm/runs/{quote(name, errors='replace')}"
 
 
+def _load_of(summary: Summary, search: SearchResult | None) -> str:
+    if search:
+        return f"a search over {search.capacity.over}"
+    stages = summary.stages
+    return f"{stages[0].load} to {stages[-1].load}" if summary.sweep and stages else summary.load
+
+
 def sizes(store: Store, name: str) -> dict[str, str]:
     """Each file's size, in words."""
     found = {file: stat.st_size for file, stat in store.files(name).items() if stat.st_size}
@@ -65,19 +79,16 @@ class RunList:
         self._store = store
         self._known: dict[str, tuple[object, Row]] = {}
 
-    def rows(self, running: str | None = None) -> list[Row]:
-        """The newest first. `running` names the run that is under way, which has no summary yet."""
-        known = {}
+    def rows(self) -> list[Row]:
+        """The newest first."""
+        known, rested = {}, time.monotonic()
         for name in islice(self._store.names(), STORED_RUNS):
             known[name] = self._read(name)
-            if known[name] is not self._known.get(name) or len(known) % 10 == 0:
+            if time.monotonic() - rested > _LONGEST_HOLD:
                 yield_to_loop()
+                rested = time.monotonic()
         self._known = known
-        rows = [
-            Row(name, row.start, Badge("RUNNING", ""), "It is under way.") if name == running else row
-            for name, (_, row) in known.items()
-        ]
-        return sorted(rows, key=lambda row: -row.start)
+        return sorted((row for _, row in known.values()), key=lambda row: -row.start)
 
     def _read(self, name: str) -> tuple[object, Row]:
         stamp, written = None, 0.0
@@ -87,11 +98,13 @@ class RunList:
                 (files[each].st_mtime_ns, files[each].st_size) for each in (SUMMARY, SEARCH) if each in files
             ]
             written = max((stat.st_mtime for stat in files.values()), default=0.0)
+            if not stamp and abs(time.time() - written) < _QUIET_SECONDS:
+                return None, Row(name, written, Badge("RUNNING", ""), "It is under way.")
             if stamp and name in self._known and self._known[name][0] == stamp:
                 return self._known[name]
             _, summary, _, search = self._store.read(name)
         except InputError as error:
-            return None, Row(name, written, Badge("DAMAGED", "warn"), capitalized(str(error)))
+            return None, Row(name, written, Badge("DAMAGED", "warn"), str(error))
         return stamp, Row(
             name,
             summary.start,
@@ -101,7 +114,7 @@ class RunList:
             label=summary.label or "",
             model=summary.target.model or "",
             host=", ".join(map(host_of, summary.target.urls)),
-            load=f"a search over {search.capacity.over}" if search else summary.load,
+            load=_load_of(summary, search),
         )
 
 

@@ -8,12 +8,10 @@ from flask import Response, redirect, request, send_file
 
 from llm_users.errors import InputError
 from llm_users.limits import SETUPS, STORED_RUNS, TREND_RUNS
-from llm_users.plugin.master.control import Master
 from llm_users.plugin.ui import pages, results
 from llm_users.plugin.ui.swarm import Swarm
 from llm_users.reports.folder.files import REPORT
 from llm_users.text.safe import printable
-from llm_users.text.wording import capitalized
 
 Views = dict[tuple[str, str], Callable[..., Any]]
 """By method and path."""
@@ -29,14 +27,14 @@ def _refusing(status: int, view: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return view(**parts)
         except InputError as error:
-            return text(capitalized(str(error)), status)
+            return text(str(error), status)
 
     return answer
 
 
 class StoredRuns:
-    def __init__(self, master: Master, swarm: Swarm) -> None:
-        self._master, self._swarm, self._store = master, swarm, swarm.store
+    def __init__(self, swarm: Swarm) -> None:
+        self._swarm, self._store = swarm, swarm.store
         self._list = results.RunList(swarm.store)
 
     def views(self) -> Views:
@@ -49,9 +47,7 @@ class StoredRuns:
         }
 
     def _page(self) -> str:
-        run, store = self._master.run, self._store
-        rows = self._list.rows(store.name_of(run.folder.path) if run and run.running else None)
-        place = store.root / store.only
+        rows, place = self._list.rows(), self._store.root / self._store.only
         return pages.render_in_slices(
             "runs.html", rows=rows, place=str(place), most=STORED_RUNS, setups=SETUPS
         )
@@ -62,7 +58,7 @@ class StoredRuns:
         elif file == REPORT:
             answer = Response(results.missing_report(self._store, name), mimetype="text/html")
         else:
-            raise InputError("that run has no such file.")
+            raise InputError("That run has no such file.")
         # A folder may have come from anywhere, so its page gets none of the rights of ours.
         answer.headers["Content-Security-Policy"] = "sandbox allow-scripts allow-modals"
         return answer
@@ -80,7 +76,7 @@ class StoredRuns:
         label = request.args.get("label")
         names = [row.name for row in self._list.rows() if row.whole and row.label == label][:TREND_RUNS]
         if not names:
-            raise InputError("no stored run has that label.", "Choose one from the list of runs.")
+            raise InputError("No stored run has that label.", "Choose one from the list of runs.")
         return self._made_by(["report", "--trend", *map(results.as_argument, names)])
 
     def _made_by(self, words: list[str]) -> Response:

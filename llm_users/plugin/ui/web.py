@@ -84,7 +84,7 @@ class _Routes:
 
     def blueprint(self, web_ui: WebUI) -> Blueprint:
         page, monitor = pages.render("live.html", window=WINDOW), self._monitor
-        views: Views = StoredRuns(self._master, self._swarm).views() | {
+        views: Views = StoredRuns(self._swarm).views() | {
             ("GET", "/llm/"): lambda: page,
             ("GET", "/llm/state"): lambda: Response(monitor.state(), mimetype="application/json"),
             ("GET", "/llm/status"): self._status,

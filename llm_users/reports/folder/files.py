@@ -25,6 +25,7 @@ GPUS = "gpus.jsonl"
 SUMMARY = "summary.json"
 SEARCH = "search.json"
 REPORT = "report.html"
+TUNE = "tune.json"
 BYPASS = ".bypass"
 """In a folder that was taken because the one asked for was in use. It holds the Unix time of that."""
 DATA = (SUMMARY, SEARCH, REQUESTS, FLOWS, TEXTS, SERVER, GPUS, RUN, CONFIG)

@@ -12,7 +12,7 @@ from llm_users.config import load_config
 from llm_users.errors import InputError
 from llm_users.limits import MIB, REPEATS, STORED_DEPTH, STORED_FOLDERS, SUMMARY_BYTES, TREND_RUNS
 from llm_users.metrics.answers.differences import Result
-from llm_users.reports.folder.files import CONFIG, DATA, REPORT, REQUESTS, RUN, SEARCH, SUMMARY
+from llm_users.reports.folder.files import CONFIG, DATA, REPORT, REQUESTS, RUN, SEARCH, SUMMARY, TUNE
 from llm_users.reports.folder.load import read_search, repeats_in, stored_summary
 
 
@@ -75,7 +75,7 @@ class Store:
         inside = inside and all(self._may_enter(parts[: end + 1]) for end in range(len(parts)))
         entries = _entries(self.root / name) if inside else []
         if not _is_a_run(entries):
-            raise InputError("there is no such run.", "Choose one from the list of runs.")
+            raise InputError("There is no such run.", "Choose one from the list of runs.")
         if links := [each.name for each in entries if each.name in (REPORT, *DATA) and each.is_symlink()]:
             raise InputError(f"{links[0]} is a link, which is not followed.", "Copy the file in its place.")
         return self.root / name
@@ -93,7 +93,7 @@ class Store:
         """A run as it was summed up when it ended, without its config. Raises InputError."""
         files, folder = self.files(name), self.root / name
         if any(files[each].st_size > SUMMARY_BYTES for each in (SUMMARY, SEARCH) if each in files):
-            raise InputError(f"its summary is over {SUMMARY_BYTES // MIB} MiB, the limit.", "Restore it.")
+            raise InputError(f"Its summary is over {SUMMARY_BYTES // MIB} MiB, the limit.", "Restore it.")
         summary = stored_summary(folder)
         if summary is None or not 0 <= summary.start < 1e11:
             can_rebuild = REQUESTS in files and CONFIG in files
@@ -102,14 +102,16 @@ class Store:
                 if can_rebuild
                 else "Restore it."
             )
-            raise InputError(f"it has no whole {SUMMARY}.", fix)
+            raise InputError(f"It has no whole {SUMMARY}.", fix)
         return Result(name, summary, search=read_search(folder))
 
 
 def holds_a_series(folder: Path) -> bool:
-    """Whether it holds runs that are not repeats. A number that no repeat has is a date, or a build's."""
-    is_repeats = any(int(each.name) <= REPEATS for each in repeats_in(folder))
-    return not (is_repeats or _is_a_run(_entries(folder))) and any(Store(folder).names())
+    """Whether its runs are neither repeats nor a tune's. A number too high for a repeat is a date."""
+    entries = _entries(folder)
+    if _is_a_run(entries) or any(entry.name == TUNE for entry in entries):
+        return False
+    return all(int(each.name) > REPEATS for each in repeats_in(folder)) and any(Store(folder).names())
 
 
 def read_series(names: Sequence[str]) -> tuple[list[Result], list[str]]:

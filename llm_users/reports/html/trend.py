@@ -7,7 +7,7 @@ from llm_users.metrics.answers.trend import Line, Trend
 from llm_users.reports.html.chart import COLOURS, Bound, Chart, Dot, Series, in_order
 from llm_users.reports.html.pages import templates
 from llm_users.reports.text import trend as words
-from llm_users.text.wording import capitalized, moment
+from llm_users.text.wording import moment
 
 _MINUTE, _DAY = slice(5, 16), slice(5, 10)
 """Parts of a `moment`."""
@@ -29,7 +29,7 @@ def _chart(trend: Trend, lines: list[Line], times: list[str]) -> Chart:
             interval = (ends[0] * scale, ends[1] * scale) if ends else None
             dots.append(Dot(run, value * scale, number, "", colour, False, interval))
     unit = "%" if scale > 1 else "" if lines[0].unit in lines[0].label else lines[0].unit
-    drawn = in_order(capitalized(lines[0].label), unit, times, series, "runs in their order, UTC")
+    drawn = in_order(lines[0].label, unit, times, series, "runs in their order, UTC")
     drawn.points = dots
     drawn.bounds = [
         Bound("x", shift.run - 0.5, words.change_of(line, shift), "bad" if shift.worse else "good")

@@ -53,7 +53,7 @@ def warnings(trend: Trend) -> list[str]:
             "Each run is compared only with those of its own kind."
         )
     if names := [trend.runs[index].name for index in trend.left_out]:
-        found.append(f"Left out as unfinished or untrusted: {first_few(names, _MOST_NAMED)}.")
+        found.append(f"These runs cannot be compared, and are left out: {first_few(names, _MOST_NAMED)}.")
     return found
 
 
