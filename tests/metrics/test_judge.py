@@ -168,7 +168,7 @@ def test_the_status_the_badge_the_sentence_junit_and_a_set_up_agree_with_the_che
         passed = all(each["state"] == "passed" or each.get("waived") for each in checks)
         assert (status == Exit.OK) is passed
         assert headline.badge(summary).word == {0: "OK", 1: "FAILED", 3: "UNTRUSTED"}[status]
-        assert summary.verdict.endswith("not to be trusted.") is (status == Exit.UNTRUSTED)
+        assert ("not to be trusted." in summary.verdict) is (status == Exit.UNTRUSTED)
         assert any(words in summary.verdict for words in ("was met", "succeeded")) is passed
         assert (
             bool(

@@ -446,7 +446,7 @@ def test_stored_runs_are_opened_compared_trended_and_run_again(page, runs, simul
         press(page, "Start")
         expect(page.locator(".llm-form")).to_have_count(0)
         expect(page.get_by_role("button", name="New")).to_be_visible()
-    assert len(list(root.glob("2*/summary.json"))) == 2
+    wait_for(lambda: len(list(root.glob("2*/summary.json"))) == 2, what="both runs")
 
 
 def test_a_thousand_runs_list_at_once(page, runs):

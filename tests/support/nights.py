@@ -45,12 +45,12 @@ def store(made, path, day=0):
     return made.write(path)
 
 
-def _series(rng, slowdowns, noise):
+def _series(rng, slowdowns, noise, failures):
     steps = [round(rng.normal(math.log(each), noise) / STEP) for each in slowdowns]
     seeds = rng.permutation(100 if noise else 1000).tolist()
     return dated(
         [
-            night(seed + 1000 * (step + 200), math.exp(step * STEP))
+            night(seed + 1000 * (step + 200), math.exp(step * STEP), failures=failures)
             for seed, step in zip(seeds, steps, strict=False)
         ]
     )
@@ -60,6 +60,7 @@ def _measure(series=200):
     cases = {
         "no change, 7 runs": [1] * 7,
         "no change, 30 runs": [1] * 30,
+        "no change, 30 runs, in which 1% fail": [1] * 30,
         "10% slower from the 16th of 30": [1] * 15 + [1.1] * 15,
         "20% slower from the 16th of 30": [1] * 15 + [1.2] * 15,
         "20% slower in the last of 15": [1] * 14 + [1.2],
@@ -71,7 +72,9 @@ def _measure(series=200):
             rng, hits = np.random.default_rng(0), 0
             for _ in range(series):
                 found = [
-                    shift for line in trend_of(_series(rng, slowdowns, noise)).lines for shift in line.shifts
+                    shift
+                    for line in trend_of(_series(rng, slowdowns, noise, 0.01 * ("fail" in name))).lines
+                    for shift in line.shifts
                 ]
                 hits += any(first is None or (shift.worse and abs(shift.run - first) <= 1) for shift in found)
             print(f"{name}, nights differ by {noise:.0%}: {hits / series:.1%}", flush=True)
