@@ -106,9 +106,8 @@ def dump_config(config: Config, *, digests: bool = False) -> str:
 def files_of(config: Config) -> set[Path]:
     """The files and folders that a run of it reads."""
     named = {path for _, path in _named_files(config.model_dump(mode="json"))}
-    name = (
-        config.tokenizer
-    )  # One that is no path from its config's folder may be one from the current folder.
+    # A tokenizer that is no path from its config's folder may be one from the current folder.
+    name = config.tokenizer
     return named | {Path(name)} if name and name != "words" and os.path.exists(name) else named  # noqa: PTH110
 
 

@@ -115,3 +115,9 @@ def test_report_gives_the_trend_of_a_folder_of_nights_and_the_spread_of_repeats(
     assert "7 repeats passed" in capsys.readouterr().out
     assert main(["report", str(root), "--trend"]) == 0
     assert "WORSE" in capsys.readouterr().out
+
+
+def test_a_trend_is_not_green_if_its_newest_run_could_not_be_compared():
+    badge, text = verdict(trend_of(dated([*series(*[1] * 6), night(7, output_tokens=3)])))
+    assert badge.word == "UNDECIDED"
+    assert text.startswith("The newest run could not be compared, as too few others did the same work.")

@@ -199,10 +199,8 @@ def in_form_words(error: InputError, offered: Collection[str], restart: str = ""
     def label(key: str) -> str:
         return _label(_FLAG_KEYS.get(key, key), offered) or _FLAG_KEYS.get(key, key)
 
-    about_the_key, again = (
-        error.key.endswith(".api_key_env"),
-        "start again, with any other flags that you gave",
-    )
+    about_the_key = error.key.endswith(".api_key_env")
+    again = "start again, with any other flags that you gave"
     key_flag = f"--set {error.key}=API_KEY"
     with_key = f"This page takes no key. Put it in the variable API_KEY, and {again}: {restart} {key_flag}"
     commands = {

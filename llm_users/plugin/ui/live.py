@@ -126,10 +126,8 @@ class Monitor:
         tiles = [tile._replace(detail=note_in_form_words(tile.detail)) for tile in tiles]
         config, parts = run.config, vars(report_pages.templates().get_template("parts.html").module)
         model = [config.target.model] if config.label and config.target.model else []
-        search, urls = (
-            run.searching,
-            [url for each in (config.target, *config.targets.values()) for url in each.urls],
-        )
+        search = run.searching
+        urls = [url for each in (config.target, *config.targets.values()) for url in each.urls]
         return _PageState(
             run=run.info.start,
             running=run.running,

@@ -17,10 +17,8 @@ def _chart(trend: Trend, lines: list[Line], times: list[str]) -> Chart:
     scale = 100 if lines[0].name == ERROR_RATE else 1
     series, dots = [], []
     for number, line in enumerate(lines, 1):
-        colour, values = (
-            COLOURS[line.work % len(COLOURS)],
-            {each.run: each.value * scale for each in line.points},
-        )
+        colour = COLOURS[line.work % len(COLOURS)]
+        values = {each.run: each.value * scale for each in line.points}
         name = f"work {line.work + 1}: " * (len(trend.works) > 1) + trend.loads[line.work]
         series.append(
             Series(name, colour, [values.get(at) for at in range(len(times))], "curve", list(values))

@@ -29,6 +29,16 @@ def _shifts(trend: Trend) -> list[tuple[Line, Shift]]:
 
 
 def verdict(trend: Trend) -> tuple[Badge, str]:
+    """It is green only if the newest run was tested, as a broken server may be why it could not be."""
+    badge, text = _of_tested_runs(trend)
+    newest = len(trend.runs) - 1
+    if badge.tone == "good" and not any(newest in work and len(work) >= FEWEST_RUNS for work in trend.works):
+        why = trend.left_out.get(newest, "too few others did the same work")
+        return Badge("UNDECIDED", "warn"), f"The newest run could not be compared, as {why}. {text}"
+    return badge, text
+
+
+def _of_tested_runs(trend: Trend) -> tuple[Badge, str]:
     if not (found := _shifts(trend)):
         if tested := sum(len(work) for work in trend.works if len(work) >= FEWEST_RUNS):
             return Badge("STEADY", "good"), f"No figure changed beyond noise in {plural(tested, 'run')}."
