@@ -15,7 +15,9 @@ from tests.support.simulator import Simulator
 
 
 def connect(sim, **options):
-    return triton.InferenceServerClient(sim.grpc_url.partition("://")[2], **options)
+    # gRPC's channels share their connections, so a new one could get the one that a fault has just reset.
+    settings = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+    return triton.InferenceServerClient(sim.grpc_url.partition("://")[2], channel_args=settings, **options)
 
 
 def tensors(shape, **values):
