@@ -27,4 +27,4 @@ load:
   duration: 1m
 
 slo:
-  ttft_ms: {p95: 800}
+  ttft_ms: 800
