@@ -56,6 +56,10 @@ def to_headers(value: Any) -> dict[str, str]:
     return headers
 
 
+def has_authorization(headers: dict[str, str]) -> bool:
+    return "authorization" in map(str.lower, headers)
+
+
 def to_variable(value: Any) -> str:
     name = to_name(value)
     name = match[1] if (match := VARIABLE.fullmatch(name)) else name.removeprefix("$")

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from llm_users.config.http_values import has_authorization
 from llm_users.config.literals import Literals, map_texts, restore
 from llm_users.config.load import Load
 from llm_users.config.slo import SLO, Search
@@ -157,7 +158,7 @@ class Config(Section):
             )
         if scenario.slo and scenario.slo.recovery not in (None, self.slo.recovery):
             raise Problem("holds for the whole run; move it to `slo`", *here, "slo", "recovery")
-        has_key = scenario.api_key_env or "authorization" in map(str.lower, scenario.headers)
+        has_key = scenario.api_key_env or has_authorization(scenario.headers)
         if has_key and "@" in urlsplit(target.url).netloc:
             raise Problem("has a key, and its target's URL has a password; keep one", *here)
         if scenario.is_tenant and scenario.name == DEFAULT_SCENARIO:
@@ -233,7 +234,7 @@ class Config(Section):
 
 def _with_a_key(target: Target, scenarios: list[Scenario]) -> Target:
     """Where only its scenarios have keys, a target borrows the first, to ask for the model and the limits."""
-    has_key = target.api_key_env or "authorization" in map(str.lower, target.headers)
+    has_key = target.api_key_env or has_authorization(target.headers)
     if has_key or not scenarios or not all(each.api_key_env for each in scenarios):
         return target
     return target.model_copy(update={"api_key_env": scenarios[0].api_key_env})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from llm_users.config.http_values import VARIABLE
+from llm_users.config.http_values import VARIABLE, has_authorization
 from llm_users.config.literals import STAND_IN, map_texts
 from llm_users.config.scrub import Scrubber
 from llm_users.config.secret_names import is_secret_name
@@ -123,7 +123,7 @@ def credentials(target: Target) -> Credentials:
         pair = fill.text(unquote(f"{url.username}:{url.password or ''}"), "target.url")
         fill.found.append(base64.b64encode(pair.encode()).decode())
         headers["Authorization"] = f"Basic {fill.found[-1]}"
-    elif "authorization" not in map(str.lower, headers) and (key := _api_key(target)):
+    elif not has_authorization(headers) and (key := _api_key(target)):
         fill.found.append(_sendable(key.value, key.source))
         headers["Authorization"] = f"Bearer {key.value}"
         notes.append(f"The key for the server comes from {key.source}.")

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from llm_users.config.http_values import (
+    has_authorization,
     to_gpu_metrics_url,
     to_header_name,
     to_headers,
@@ -213,7 +214,7 @@ class Target(Section):
             raise Problem("is not used with `verify_tls: false`; remove one of them", "ca_file")
         ways = {
             "api_key_env": self.api_key_env,
-            "headers": "authorization" in map(str.lower, self.headers),
+            "headers": has_authorization(self.headers),
             "url": "@" in urlsplit(self.url).netloc,
         }
         if len(used := [key for key, given in ways.items() if given]) > 1:

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from llm_users.config.content import Audio, Batch, Checks, Images, Tools
-from llm_users.config.http_values import to_headers, to_variable
+from llm_users.config.http_values import has_authorization, to_headers, to_variable
 from llm_users.config.lengths import Length, Tokens, check_order, longest
 from llm_users.config.slo import SLO
 from llm_users.config.values import (
@@ -170,7 +170,7 @@ class Scenario(Section):
             raise Conflict("`users`; remove one of them", "rate")
         if self.is_tenant and self.weight != 1:
             raise Conflict("a load of its own, which is not drawn from the mix; remove it", "weight")
-        if self.api_key_env and "authorization" in map(str.lower, self.headers):
+        if self.api_key_env and has_authorization(self.headers):
             raise Problem("sets the Authorization header, and so does `headers`; keep one", "api_key_env")
         return self
 
