@@ -66,6 +66,7 @@ def check(runner: Runner) -> None:
         relied_on.append((runner, "_send_stats"))
     if web_ui:
         relied_on.append((web_ui, "template_args userclass_picker_is_active"))
+        relied_on.append((web_ui.app and web_ui.app.view_functions.get(STATS_VIEW), "clear_cache"))
     gone = [name for owner, names in relied_on for name in names.split() if not hasattr(owner, name)]
     if gone := gone or (_gone_from_pages(web_ui) if web_ui else []):
         raise InputError(
@@ -215,6 +216,11 @@ def url_prefix(web_ui: Any) -> Any:
 def call_swarm_view(web_ui: Any) -> Any:
     """Start a test from the current request's form. Only Locust's view handles shapes and options."""
     return web_ui.app.make_response(web_ui.app.view_functions[SWARM_VIEW]())
+
+
+def drop_cached_stats(web_ui: Any) -> None:
+    """Locust answers its page with the same figures for two seconds or more."""
+    web_ui.app.view_functions[STATS_VIEW].clear_cache()
 
 
 def has_class_picker(web_ui: Any) -> bool:

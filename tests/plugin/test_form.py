@@ -70,6 +70,17 @@ def test_with_no_config_it_starts_stops_starts_again_and_resets(runs, simulator)
     web.wait(0, 3)
 
 
+def test_a_page_opened_just_after_a_run_is_not_told_that_it_still_runs(runs, simulator):
+    """Locust's page would close its form. Locust caches its figures, with their state, for two seconds."""
+    sim, web = simulator(*QUICK), runs.web(None)
+    assert submit(web, host=sim.url, llm_api="openai-chat", llm_output_tokens="2")["success"]
+    wait_for(lambda: requests_shown(web))
+    assert http(f"{web.url}/llm/stop", {})[0] == 200
+    wait_for(lambda: page_args(web)["state"] == "stopped")
+    shown = stats(web)
+    assert (shown["state"], shown["stats"][-1]["num_requests"]) == ("stopped", len(sim.log()))
+
+
 def test_posted_fields_override_the_config_and_the_rate_can_be_edited(runs, simulator):
     sim = simulator(*QUICK)
     load = {"rate": 5, "arrivals": "constant", "duration": 200}

@@ -22,6 +22,7 @@ from llm_users.plugin.ui.form import NAMES, STORED, FilledForm, Form
 from llm_users.plugin.ui.load_choice import COMMON
 from llm_users.text.wording import plural
 
+AT_REST = ("ready", "stopped")
 _POLL, _TRIES = 0.002, 500
 _BUSY = "A run is under way. Stop it before you start another."
 _FOR_LOCUST = ("user_classes", "shape_class", "profile")
@@ -172,17 +173,14 @@ class Swarm:
             locust_compat.fill_page(self._web, values, ours | self._custom_options(), self.runner_state())
         return {}
 
-    def runner_state(self, of_figures: str | None = None) -> str:
-        """The state to show to Locust's page, which stops polling unless it is `spawning` or `running`.
-
-        `of_figures` is the state in Locust's stats, which it caches for some seconds.
-        """
+    def runner_state(self) -> str:
+        """The state to show to Locust's page, which stops polling unless it is `spawning` or `running`."""
         assert self._environment.runner
-        states = (self._environment.runner.state, of_figures or self._environment.runner.state)
-        if not self._master.busy and all(each in ("ready", "stopped") for each in states):
-            return str(states[0])
+        own = str(self._environment.runner.state)
+        if not self._master.busy and own in AT_REST:
+            return own
         starting = self._master.status().state in state.STARTING
-        return "spawning" if starting or states[0] == "spawning" else "running"
+        return "spawning" if starting or own == "spawning" else "running"
 
     def _custom_options(self) -> WireObject:
         options = locust_compat.form_options(self._web)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import gevent
-from flask import Blueprint, Response, jsonify, request, send_file
+from flask import Blueprint, Response, g, jsonify, request, send_file
 from locust.env import Environment
 from locust.web import WebUI
 
@@ -19,7 +19,7 @@ from llm_users.plugin.master.lifecycle import State
 from llm_users.plugin.ui import live, load_choice, pages, results, state
 from llm_users.plugin.ui.fields import BOUND_FIELDS, FIELDS
 from llm_users.plugin.ui.runs import StoredRuns, Views, text
-from llm_users.plugin.ui.swarm import Swarm
+from llm_users.plugin.ui.swarm import AT_REST, Swarm
 from llm_users.reports.exports import prometheus
 from llm_users.reports.live import WINDOW
 
@@ -59,14 +59,20 @@ def _extend_locust(web_ui: WebUI, swarm: Swarm) -> None:
         lambda: post() if (request.endpoint, request.method) == (locust_compat.SWARM_VIEW, "POST") else None
     )
 
+    @app.before_request
+    def settle_state() -> None:
+        # A page at rest asks no more, so it must get the last figures.
+        if request.endpoint == locust_compat.STATS_VIEW:
+            g.llm_state = swarm.runner_state()
+            if g.llm_state in AT_REST:
+                locust_compat.drop_cached_stats(web_ui)
+
     @app.after_request
     def extend(response: Response) -> Response:
         if request.endpoint == locust_compat.INDEX_VIEW:
             response.set_data(response.get_data(as_text=True).replace("</body>", additions + "</body>"))
         elif request.endpoint == locust_compat.STATS_VIEW and response.is_json:
-            stats = response.get_json()
-            if (shown := swarm.runner_state(stats["state"])) != stats["state"]:
-                return jsonify(stats | {"state": shown})
+            return jsonify(response.get_json() | {"state": g.llm_state})
         return response
 
 
