@@ -15,10 +15,10 @@ from tests.support.runs import http
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
 
-def peaks(runs, server, api, **target):
+def peaks(runs, server, api, users=4, **target):
     workload, load = (
         {"input_tokens": 16, "output_tokens": 8},
-        {"users": 4, "duration": 5, "ramp": 0, "drain": 120},
+        {"users": users, "duration": 5, "ramp": 0, "drain": 120},
     )
     run = runs.locust(runs.config(server.url, api, target, workload, load=load)).wait(0, seconds=300)
     page = Page((run.folder / "report.html").read_text(encoding="utf-8"))
@@ -29,7 +29,9 @@ def peaks(runs, server, api, **target):
 def test_llama_cpps_page_is_found_and_drawn(runs, openai_server):
     if not openai_server.metrics_url:
         pytest.skip("this stand-in for llama.cpp has no metrics")
-    queue, batch = peaks(runs, openai_server, "openai-completions", ignore_eos=True)
+    # It has two slots. Of four users none waits just after two replies have ended, and every scrape may
+    # fall there, as a reply takes about as long as the time between scrapes. Of six, two always wait.
+    queue, batch = peaks(runs, openai_server, "openai-completions", users=6, ignore_eos=True)
     assert 1 <= queue <= 4
     assert 1 <= batch <= 4
 
