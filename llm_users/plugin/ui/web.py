@@ -71,7 +71,7 @@ def _extend_locust(web_ui: WebUI, swarm: Swarm) -> None:
     def extend(response: Response) -> Response:
         if request.endpoint == locust_compat.INDEX_VIEW:
             response.set_data(response.get_data(as_text=True).replace("</body>", additions + "</body>"))
-        elif request.endpoint == locust_compat.STATS_VIEW and response.is_json:
+        elif "llm_state" in g and response.is_json:
             return jsonify(response.get_json() | {"state": g.llm_state})
         return response
 
