@@ -35,9 +35,9 @@ def _python():
     return min(pyenv.glob(f"versions/{_PYTHON}.*/bin/python"), default=_PYTHON)
 
 
-def install(program, requirements):
+def install(name, requirements, program):
     """Gives the path of `program`, which is a script of the environment or a file inside a package."""
-    folder, wanted = HOME / program, " ".join(requirements)
+    folder, wanted = HOME / name, " ".join(requirements)
     stamp = folder / "installed.txt"
     if not stamp.exists() or stamp.read_text() != wanted:
         say(f"Installing {wanted} into {folder}, once.")

@@ -49,6 +49,8 @@ class Tool(NamedTuple):
     note: str = ""
     server: type[Server] = FastServer
     sends_at_a_rate: bool = False
+    program: str | None = None
+    """What to start in its environment, if not the script of its own name."""
 
 
 def _llm_users(load, url):
@@ -69,6 +71,18 @@ def _vllm_rs(load, url):
         --random-output-len {load.pace.output_tokens} --num-prompts {load.requests}
         --request-rate {load.rate or load.streams / load.ramp_s:g} --burstiness 1000
         --disable-tqdm --save-result --result-filename result.json
+    """.split()
+    arguments += [] if load.rate else ["--max-concurrency", load.streams]
+    return Plan(arguments, "result.json", lambda report: (report["mean_ttft_ms"], report["mean_tpot_ms"]))
+
+
+def _sglang(load, url):
+    arguments = [Path(__file__).with_name("sglang_bench.py"), "--tokenizer", Path(cached_tokenizer())]
+    arguments += f"""
+        --backend vllm-chat --base-url {url} --model {MODEL} --dataset-name random-ids --random-range-ratio 1
+        --random-input-len {load.input_tokens} --random-output-len {load.pace.output_tokens}
+        --num-prompts {load.requests} --request-rate {load.rate or load.streams / load.ramp_s:g}
+        --warmup-requests 0 --disable-retokenize --disable-tqdm --output-file result.json
     """.split()
     arguments += [] if load.rate else ["--max-concurrency", load.streams]
     return Plan(arguments, "result.json", lambda report: (report["mean_ttft_ms"], report["mean_tpot_ms"]))
@@ -128,10 +142,18 @@ TOOLS = {
     "llm-users": Tool(_llm_users, note="One process.", sends_at_a_rate=True),
     "vllm-rs": Tool(
         _vllm_rs,
-        ("--no-deps", "vllm==0.35.0"),
+        ("--no-deps", "vllm==0.36.0"),
         "The Rust program in vLLM's wheel. Its rate stands in for a ramp. It makes its prompts before the "
         "first request, so its CPU time leaves that out.",
         sends_at_a_rate=True,
+    ),
+    "sglang": Tool(
+        _sglang,
+        ("--no-deps", "sglang==1.0.1"),
+        "The Rust module in SGLang's wheel. Its Poisson rate stands in for a ramp, and it too makes its "
+        "prompts before the first request.",
+        sends_at_a_rate=True,
+        program="python",
     ),
     "read_loop": Tool(_read_loop, note="Not a tester: a C loop that only reads, to show the floor."),
     "locust": Tool(
@@ -157,5 +179,5 @@ TOOLS = {
 
 def program(name):
     if requirements := TOOLS[name].requirements:
-        return [install(name, requirements)]
+        return [install(name, requirements, TOOLS[name].program or name)]
     return list(LLM_USERS) if name == "llm-users" else [compiled(name)]
