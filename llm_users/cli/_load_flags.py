@@ -23,12 +23,23 @@ def load_parser(command: str, file_required: bool, web: bool = False) -> argpars
     add("--api", help="the server's API, else found from it; the same as --set target.api=API")
     add("--label", help="names the run in every report; the same as --set label=LABEL")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, as in load.users=8")
-    add("--processes", metavar="N", help="send from N processes; -1 for one a core")
+    add(
+        "--processes",
+        metavar="N",
+        type=_processes,
+        help="auto (the default without -f), N workers, or 0 for none",
+    )
     add("--allow-untrusted", action="store_true", help="warn of an untrusted run, instead of status 3")
     if web:
         add("--web", action="store_true", help="serve Locust's web UI, and start from its form")
     add("file", metavar="FILE", nargs=None if file_required else "?", help="the YAML config")
     return parser
+
+
+def _processes(text: str) -> str:
+    if text not in ("auto", "-1") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give auto or a number of workers, not {text!r:.40}")
+    return text
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
@@ -67,7 +78,8 @@ def launch_with_flags(args: argparse.Namespace, config: UserData, search: bool =
         overrides | {key: value for key, value in flags.items() if value},
         config_file=args.file,
         out=args.out,
-        locust_args=args.locust + (["--processes", args.processes] if args.processes else []),
+        locust_args=args.locust,
+        processes=args.processes,
         web=getattr(args, "web", False),
         search=search,
         allow_untrusted=args.allow_untrusted,

@@ -1,10 +1,14 @@
 """The listeners that attach the plugin to Locust."""
 
+import logging
+from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import gevent
+from locust import User
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
@@ -18,6 +22,8 @@ from llm_users.plugin.ui.terminal import Terminal
 from llm_users.plugin.worker.control import Worker
 from llm_users.plugin.worker.stats import REQUEST_TYPE
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class CommandContext:
@@ -28,6 +34,8 @@ class CommandContext:
     terminal: Terminal | None = None
     parser: Any = None
     """Locust's argument parser, with the options that a locustfile adds."""
+    chosen: str = ""
+    """The line that tells what `--processes auto` chose. Empty where it did not apply."""
 
 
 COMMAND = CommandContext()
@@ -69,7 +77,11 @@ def attach(environment: Environment, **_: Any) -> None:
         Worker(environment)
     if isinstance(runner, WorkerRunner):
         return
-    COMMAND.master = master = Master(environment, _settings(environment), terminal)
+    settings = replace(
+        settings_of(options, environment.available_user_classes or {}),
+        repeat_flags=partial(repeat_flags, environment, COMMAND.parser, bool(COMMAND.chosen)),
+    )
+    COMMAND.master = master = Master(environment, settings, terminal)
     terminal.status = master.status
     try:
         if any(map(is_llm_user, environment.user_classes)):
@@ -84,13 +96,16 @@ def attach(environment: Environment, **_: Any) -> None:
     except InputError as error:
         terminal.error(str(error))
         system.abort(Exit.BAD_INPUT, bool(options.processes))
+    if COMMAND.chosen:
+        logger.info("%s", COMMAND.chosen)
     gevent.get_hub().loop.update_now()  # Or timers would count from before this start-up.
+    if options.processes and options.headless:
+        locust_compat.wait_for_forks(runner, options.processes)
 
 
-def _settings(environment: Environment) -> Settings:
-    options, given = environment.parsed_options, COMMAND.settings or Settings()
-    assert options
-    classes = environment.available_user_classes or {}
+def settings_of(options: Namespace, classes: Mapping[str, User | type[User]]) -> Settings:
+    """The command's own, with Locust's options laid over them."""
+    given = COMMAND.settings or Settings()
     return replace(
         given.overridden({"target.url": options.host} if options.host else {}),
         file=given.file or options.llm_config,
@@ -100,5 +115,4 @@ def _settings(environment: Environment) -> Settings:
         spawn_rate=options.spawn_rate,
         run_time=options.run_time,
         allow_untrusted=given.allow_untrusted or options.llm_allow_untrusted,
-        repeat_flags=partial(repeat_flags, environment, COMMAND.parser),
     )

@@ -3,10 +3,11 @@
 import os
 import shutil
 import signal
-import socket
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +17,14 @@ from locust.exception import RPCError
 from llm_users.datatypes.untyped import UserData
 from llm_users.errors import Exit, InputError
 from llm_users.plugin import locust_compat, locustfile, system
-from llm_users.plugin.hooks import COMMAND
+from llm_users.plugin.forking import plan_forks
+from llm_users.plugin.hooks import COMMAND, settings_of
+from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.settings import Settings
 
 _LOCUSTFILE = locustfile.__file__
+_LONGEST_TEMP = 70
+"""The path of a Unix socket may have about 100 bytes."""
 
 
 class Launched(NamedTuple):
@@ -38,15 +43,33 @@ def launch(
     web: bool = False,
     search: bool = False,
     allow_untrusted: bool = False,
+    processes: str | None = None,
 ) -> Launched:
+    """`processes` is a number or `auto`. Without it, a run that has no locustfile takes `auto`."""
     COMMAND.settings = Settings(config_file, overrides, out, search=search, allow_untrusted=allow_untrusted)
     defaults = {"LOCUST_LOCUSTFILE": _LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
-    if "--processes" in locust_args and not any(word.startswith("--master") for word in locust_args):
-        # On Locust's usual port, these workers could join the master of another run on this machine.
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        defaults |= {"LOCUST_MASTER_BIND_PORT": port, "LOCUST_MASTER_NODE_PORT": port}
-    status = _run_locust([*([] if web else ["--headless"]), *locust_args], defaults)
+    args = [*([] if web else ["--headless"]), *locust_args]
+    args += ["--processes", processes] if processes and processes != "auto" else []
+    open_link = any(word.startswith("--master") for word in locust_args)
+
+    def before_fork(options: Namespace, classes: dict[str, Any], shaped: bool) -> None:
+        alone = not (open_link or options.master or options.worker)
+        if processes == "auto" and not alone:
+            raise InputError("--processes auto is for a run on one machine. Remove it, or give a number.")
+        by_default = alone and options.processes is None and options.locustfile == _LOCUSTFILE
+        auto = (processes == "auto" or by_default) and sys.platform != "win32"
+        picked = [each for name, each in classes.items() if name in (options.user_classes or classes)]
+        if (auto or options.processes) and (ours := list(filter(is_llm_user, picked))):
+            COMMAND.chosen = plan_forks(options, settings_of(options, classes), ours, shaped, auto)
+        if alone and options.processes:
+            # The link carries prompts and secrets, so it lies in a folder that only this user can open.
+            fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+            private = tempfile.mkdtemp(prefix="llm-users-", dir=None if fits else "/tmp")
+            at_end.callback(shutil.rmtree, private, ignore_errors=True)
+            locust_compat.link_through(Path(private, "link"))
+
+    with ExitStack() as at_end:
+        status = _run_locust(args, defaults, before_fork)
     error = "\n".join(COMMAND.terminal.errors if COMMAND.terminal else ())
     if COMMAND.master and COMMAND.master.run:
         return Launched(status, COMMAND.master.run.folder.path, error)
@@ -69,13 +92,15 @@ def launch_worker(locust_args: Sequence[str]) -> int:
             shutil.rmtree(own, ignore_errors=True)
 
 
-def _run_locust(args: Sequence[str], defaults: Mapping[str, str]) -> int:
+def _run_locust(
+    args: Sequence[str], defaults: Mapping[str, str], before_fork: Callable[..., None] = lambda *_: None
+) -> int:
     """`defaults` are set as Locust's environment variables, so the user's flags and variables win."""
     loopback = {"LOCUST_WEB_HOST": "127.0.0.1", "LOCUST_MASTER_BIND_HOST": "127.0.0.1"}
     for name, value in {**loopback, **defaults}.items():
         os.environ.setdefault(name, value)
     system.use_one_heap()
-    locust_compat.fall_back_on(locustfile.Model)
+    locust_compat.wrap_main(locustfile.Model, before_fork)
     sys.argv = ["locust", *args]
     signal.signal(signal.SIGTERM, _pass_on)
     process = os.getpid()

@@ -16,6 +16,7 @@ import numpy as np
 from locust import argument_parser, log, main, runners, stats
 from locust.env import Environment
 from locust.event import EventHook
+from locust.rpc import zmqrpc
 from locust.runners import MasterRunner, Runner, WorkerRunner
 
 from llm_users.datatypes.untyped import WireObject
@@ -45,7 +46,8 @@ def check(runner: Runner) -> None:
         (runner, "spawning_greenlet shape_greenlet shape_last_tick target_user_classes_count update_state"),
         (runner, "errors exceptions"),
         (runners, "locust_exception_handler"),
-        (main, "merge_locustfiles_content"),
+        (main, "merge_locustfiles_content get_parser"),
+        (zmqrpc, "BaseSocket Server Client zmq"),
         (log, "unhandled_greenlet_exception"),
         (argument_parser, "default_args_dict parse_timespan"),
         (parser, "_actions args_included_in_web_ui secret_args_included_in_web_ui"),
@@ -165,19 +167,33 @@ def take_unhandled_exception() -> bool:
     return raised
 
 
-def fall_back_on(user_class: type[locust.User]) -> None:
-    """Locust refuses locustfiles without a User class, such as one that only defines an API or a shape."""
-    merge: Any = getattr(
-        main, "merge_locustfiles_content", None
-    )  # If it is gone, `check` reports that later.
+def wrap_main(default: type[locust.User], before_fork: Callable[..., None]) -> None:
+    """Give `default` to locustfiles without a User class, such as one with only an API, which Locust refuses.
+
+    `before_fork(options, classes, shaped)` may still change `processes`, which `init` is too late for.
+    """
+    if not (hasattr(main, "merge_locustfiles_content") and hasattr(main, "get_parser")):
+        return  # `check` reports that later.
+    merge, get_parser = main.merge_locustfiles_content, vars(main)["get_parser"]
 
     def merge_or_fall_back(locustfiles: list[str]) -> Any:
         users, shapes, tasks, shape = merge(locustfiles)
-        name = user_class.__name__
-        return users or {name: user_class}, shapes, tasks or {name: user_class.tasks}, shape
+        users = users or {default.__name__: default}
+        vars(main)["get_parser"] = partial(parser_for, users, shape is not None)
+        return users, shapes, tasks or {default.__name__: default.tasks}, shape
 
-    if merge:
-        main.merge_locustfiles_content = merge_or_fall_back
+    def parser_for(classes: Mapping[str, type[locust.User]], shaped: bool) -> Any:
+        parser = get_parser()
+
+        def parse_args() -> Any:
+            del parser.parse_args
+            before_fork(options := parser.parse_args(), classes, shaped)
+            return options
+
+        parser.parse_args = parse_args
+        return parser
+
+    main.merge_locustfiles_content = merge_or_fall_back
 
 
 # Options and the web UI
@@ -241,11 +257,39 @@ def fill_page(web_ui: Any, values: Mapping[str, str], options: WireObject, state
 # Workers
 
 
+def link_through(path: Path) -> None:
+    """Have a master and its forks meet at a Unix socket. Locust knows only TCP, open to every local user."""
+    rpc: Any = zmqrpc
+
+    def server(*_: Any) -> Any:
+        end = rpc.BaseSocket(rpc.zmq.ROUTER, True)
+        end.socket.bind(f"ipc://{path}")
+        return end
+
+    def client(_host: str, _port: int, identity: str) -> Any:
+        end = rpc.BaseSocket(rpc.zmq.DEALER, True)
+        end.socket.setsockopt(rpc.zmq.IDENTITY, identity.encode())
+        end.socket.connect(f"ipc://{path}")
+        return end
+
+    rpc.Server, rpc.Client = server, client
+
+
+def wait_for_forks(runner: Runner, count: int) -> None:
+    """Locust looks for its workers at once, and then only every second. Forks need a small part of one."""
+    deadline = monotonic() + 1
+    while len(connected_workers(runner)) < count and monotonic() < deadline:
+        gevent.sleep(0.01)
+
+
 def connected_workers(runner: Runner) -> dict[str, str]:
-    """The names of a master's workers that are not missing, by id. No event reports a lost worker."""
+    """The names of a master's workers that are not missing, by id. No event reports a lost worker.
+
+    They are sorted as Locust sorts those of one machine when it shares out users.
+    """
     if not isinstance(runner, MasterRunner):
         return {}
-    ids = [node.id for node in runner.clients.all if node.state != runners.STATE_MISSING]
+    ids = sorted(node.id for node in runner.clients.all if node.state != runners.STATE_MISSING)
     return {each: f"{each.rpartition('_')[0]}#{runner.get_worker_index(each)}" for each in ids}
 
 

@@ -44,6 +44,8 @@ class Prepare(Message):
     tokenizer: bytes | None
     """The packed tokenizer. None in a single process, which has loaded it already."""
     workers: int
+    place: int
+    """Its number among them, from 0. It keeps them from starting users and picking replicas in lockstep."""
 
 
 class Ping(Message):

@@ -13,8 +13,8 @@ _BUILT_IN_LOCUSTFILE = str(Path(__file__).with_name("locustfile.py"))
 _TAGS = {"tags", "exclude_tags"}
 
 
-def repeat_flags(environment: Environment, parser: Any) -> list[str]:
-    """`parser` is Locust's argument parser, or None if it has not built one."""
+def repeat_flags(environment: Environment, parser: Any, auto: bool) -> list[str]:
+    """`parser` is Locust's argument parser, or None if it has not built one. `auto` chose the processes."""
     options = environment.parsed_options
     assert options
     words: list[Any] = []
@@ -22,7 +22,9 @@ def repeat_flags(environment: Environment, parser: Any) -> list[str]:
         words += ["-f", options.locustfile]
     if len(environment.user_classes) < len(environment.available_user_classes or ()):
         words += [each.__name__ for each in environment.user_classes]
-    if options.processes:
+    if auto:
+        words += ["--processes", "auto"] * (options.locustfile != _BUILT_IN_LOCUSTFILE)
+    elif options.processes is not None:
         words += ["--processes", options.processes]
     elif options.master:
         words += ["--master", "--expect-workers", getattr(environment.runner, "worker_count", 1)]

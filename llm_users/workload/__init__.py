@@ -4,7 +4,7 @@ from llm_users.workload.arrivals import arrival_times
 from llm_users.workload.job import Job, Turn
 from llm_users.workload.loading import load_tokenizer
 from llm_users.workload.source import Source
-from llm_users.workload.tokenizer import Tokenizer, unpack_tokenizer
+from llm_users.workload.tokenizer import Tokenizer, share_with_forks, unpack_tokenizer
 from llm_users.workload.writer import Writer
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "Writer",
     "arrival_times",
     "load_tokenizer",
+    "share_with_forks",
     "unpack_tokenizer",
 ]

@@ -106,9 +106,19 @@ class Tokenizer:
         return self._packed
 
 
+_inherited: dict[bytes, Tokenizer] = {}
+
+
+def share_with_forks(tokenizer: Tokenizer) -> None:
+    """A worker that is forked after this uses the parent's pages, and builds no copy of its own."""
+    _inherited[tokenizer.pack()] = tokenizer
+
+
 @lru_cache(maxsize=1)
 def unpack_tokenizer(packed: bytes) -> Tokenizer:
     """The master's tokenizer, on a worker. Needs no file and no hub."""
+    if packed in _inherited:
+        return _inherited[packed]
     parts = msgspec.msgpack.decode(zlib.decompress(packed), type=_Packed)
     return Tokenizer(parts.name, parts.definition, parts.template, parts.lexicon)
 

@@ -39,6 +39,12 @@ class Prepared(NamedTuple):
         return next(iter(self.setups.values())).servers
 
 
+def tokenizer_name(target: Target, server: ServerInfo) -> str | None:
+    """An `owner/name` is preferred, as it is more likely to be on the hub than a server's alias is."""
+    names = [each for each in (server.tokenizer_hint, target.model, server.model) if each]
+    return next((each for each in names if "/" in each), next(iter(names), None))
+
+
 class ServerChecks:
     """Asks each server once, however many User classes send to it."""
 
@@ -66,9 +72,7 @@ class ServerChecks:
             keys = credentials(target)
             self.note(keys.notes, prefix)
             server = check_server(target, self._waiting)
-        # Prefer an `owner/name`, which is more likely to be on the hub than a server's alias is.
-        names = [each for each in (server.tokenizer_hint, target.model, server.model) if each]
-        server.tokenizer_hint = next((each for each in names if "/" in each), next(iter(names), None))
+        server.tokenizer_hint = tokenizer_name(target, server)
         self.note(server.notes, prefix)
         self.warnings += [prefix + warning for warning in (*keys.warnings, *server.warnings)]
         self._asked.append((target, server))

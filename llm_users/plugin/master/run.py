@@ -160,11 +160,10 @@ class Run:
 
     def look_for_workers(self) -> None:
         """Note the workers that were lost, and tell those that have joined to prepare."""
-        connected = self._fleet.verified()
-        for worker in self.workers.update(connected, self.now()):
-            self.workers.tell(
-                worker, messages.Prepare(worker.name, self._prepared.setups, self._packed, len(connected))
-            )
+        for worker in self.workers.update(self._fleet.verified(), self.now()):
+            ids, setups = list(self._fleet.connected()), self._prepared.setups
+            prepare = messages.Prepare(worker.name, setups, self._packed, len(ids), ids.index(worker.id))
+            self.workers.tell(worker, prepare)
 
     def wait_until_started(self) -> None:
         began = monotonic()

@@ -167,7 +167,7 @@ class Worker:
         warnings = system.raise_open_files_limit(next(iter(endpoints.values())).config, message.workers)
         self._epoch = epoch = self._measure_epoch()
         return WorkerRun(
-            self._environment, message.worker, endpoints, epoch, self.user_tracker, self._send
+            self._environment, message.worker, message.place, endpoints, epoch, self.user_tracker, self._send
         ), warnings
 
     def _measure_epoch(self) -> float:

@@ -38,6 +38,7 @@ class WorkerRun:
         self,
         environment: Environment,
         name: str,
+        place: int,
         endpoints: dict[str, Endpoint],
         epoch: float,
         user_tracker: UserTracker,
@@ -49,10 +50,10 @@ class WorkerRun:
         self.load = self.config.load
         self._clients = [client for endpoint in endpoints.values() for client in endpoint.clients.values()]
         for client in self._clients:
-            client.epoch = epoch
+            client.epoch, client.turn = epoch, place
         self._report_wanted = Event()
         self.outbox = Outbox(environment, self._report_wanted.set, self._end_warm_up)
-        self.sender = Sender(name, self.config, epoch, self.outbox, self._report_wanted.set)
+        self.sender = Sender(name, place, self.config, epoch, self.outbox, self._report_wanted.set)
         self.queue = JobQueue(self._report_wanted.set)
         self.arrivals = Arrivals(environment, self.sender)
         tenants = self.config.workload.tenants

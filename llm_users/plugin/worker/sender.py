@@ -33,10 +33,16 @@ class Sender:
     """`report_soon` triggers an early report. Times are on the master's clock, `epoch` ahead of ours."""
 
     def __init__(
-        self, name: str, config: Config, epoch: float, outbox: Outbox, report_soon: Callable[[], None]
+        self,
+        name: str,
+        place: int,
+        config: Config,
+        epoch: float,
+        outbox: Outbox,
+        report_soon: Callable[[], None],
     ) -> None:
         self.name, self._outbox, self._report_soon, self.epoch = name, outbox, report_soon, epoch
-        self._load, self._retries = config.load, config.workload.retries
+        self._place, self._load, self._retries = place, config.load, config.workload.retries
         self._tenants = {each.name for each in config.workload.tenants if each.users}
         self.schedule, self.lease, self.usage = Schedule(), Lease(-math.inf), Usage()
         self.leaving = self.closed = False
@@ -99,7 +105,9 @@ class Sender:
                 start = schedule.next_start(now)
                 self._changed.wait(None if start is None else start - now)
             elif new_user and schedule.spacing:
-                new_user, slot = False, min(max(now, self._next_user), now + _LONGEST_STAGGER)
+                first = now + self._place * schedule.spacing % _LONGEST_STAGGER
+                slot = min(self._next_user, now + _LONGEST_STAGGER) if self._next_user > now else first
+                new_user = False
                 self._next_user = slot + schedule.spacing * schedule.workers
                 self.pause(slot - now)
             else:
