@@ -33,12 +33,12 @@ def plan_forks(
             config = settings.as_written(classes, "http://localhost")
         if auto and (settings.names_a_server or not options.headless):
             open_ended = shaped or not options.headless
-            cores = float("inf") if open_ended else processes.cores_needed(config, settings.search)
+            needed = float("inf") if open_ended else processes.processes_needed(config, settings.search)
             replicas = [
                 each for target in (config.target, *config.targets.values()) for each in target.replicas
             ]
             local = any(machine.is_this_machine(target_address(each).host) for each in replicas)
-            options.processes, note = processes.choose(config, cores, machine.this_machine(), local)
+            options.processes, note = processes.choose(config, needed, machine.this_machine(), local)
         if options.processes and (config.tokenizer or settings.names_a_server):
             _share_tokenizer(config)
     return note

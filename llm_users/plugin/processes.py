@@ -68,17 +68,17 @@ def _cost(config: Config, scenario: Scenario) -> _Cost:
     return _Cost(cpu, _REPLY_SECONDS + output * _TOKEN_SECONDS, pause, turns)
 
 
-def _cores_of(config: Config, mix: Sequence[Scenario], users: float, rate: float) -> float:
+def _needed_by(config: Config, mix: Sequence[Scenario], users: float, rate: float) -> float:
     """For the larger of a closed and an open loop, as stages may have both."""
     costs, weights = [_cost(config, each) for each in mix], [each.weight for each in mix]
     cpu, reply, pause, turns = (fmean(column, weights) for column in zip(*costs, strict=True))
-    requests = config.load.requests or math.inf
-    closed_loop = min(users, requests) / (reply + pause)
-    open_loop = min(rate * turns, min(config.load.max_in_flight, requests) / reply)
-    return cpu * max(closed_loop, open_loop)
+    requests, busy = config.load.requests or math.inf, cpu / COMFORTABLE_CPU
+    closed_loop = min(users, requests) * min(busy / (reply + pause), 1)
+    open_loop = min(rate * turns * busy, min(config.load.max_in_flight, requests) * busy / reply)
+    return max(closed_loop, open_loop)
 
 
-def cores_needed(config: Config, searching: bool) -> float:
+def processes_needed(config: Config, searching: bool) -> float:
     """At the highest load that the run may reach. A trace is not read for this, so its rate may be any."""
     users, rate = config.load.peak_users, math.inf if config.plays_trace else config.load.peak_rate
     if searching and (search := config.search):
@@ -87,22 +87,22 @@ def cores_needed(config: Config, searching: bool) -> float:
     loads = [([each], each.users or 0, each.rate or 0) for each in scenarios if each.is_tenant]
     if mix := [each for each in scenarios if not each.is_tenant]:
         loads.append((mix, users, rate))
-    return sum(_cores_of(config, *load) for load in loads)
+    return sum(_needed_by(config, *load) for load in loads)
 
 
-def choose(config: Config, cores: float, machine: Machine, local_server: bool) -> Choice:
-    """`cores` is what the load needs. It is infinite where a form or a shape sets the load."""
+def choose(config: Config, needed: float, machine: Machine, local_server: bool) -> Choice:
+    """`needed` is infinite where a form or a shape sets the load."""
     for_server = math.ceil(machine.cores / 4) * (local_server and machine.cores > 1)
     free = machine.cores - for_server
     has = f"this machine has {plural(machine.cores, 'usable core')}"
     limits = {
-        "enough for this load": cores / COMFORTABLE_CPU,
+        "enough for this load": needed,
         f"as {has}{f', with {for_server} left for the server' * bool(for_server)}": free
         - (free >= _MASTER_FROM),
         f"as {machine.memory / 1e9:.1f} GB of memory are free": machine.memory // _MEMORY - 1,
         "the most that are started unasked": _MOST_WORKERS,
     }
-    if math.isinf(cores) or config.load.has_open_loop or any(each.rate for each in config.workload.tenants):
+    if math.isinf(needed) or config.load.has_open_loop or any(each.rate for each in config.workload.tenants):
         limits["as load.max_in_flight is low"] = config.load.max_in_flight // _LEAST_IN_FLIGHT
     counts = {why: max(math.ceil(min(limit, _MOST_WORKERS + 1)), 1) for why, limit in limits.items()}
     why, count = min(counts.items(), key=lambda each: each[1])
