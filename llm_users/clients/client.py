@@ -61,8 +61,7 @@ class Client:
         if server.exact_model and target.model in (None, server.model):
             target = target.model_copy(update={"model": server.exact_model})
         self._replicas = [(each.url, api.transport(each, server)) for each in target.replicas]
-        self.turn = 0
-        """Counts the requests that go to the replicas in turn. Each worker starts it at another number."""
+        self._round_robin = itertools.cycle(range(len(self._replicas)))
         own = {name.lower() for name in target.headers}
         self._id_header, self._session_header = (
             name if name and name.lower() not in own else None
@@ -140,8 +139,7 @@ class Client:
         """
         replicas = len(self._replicas)
         if replicas == 1 or not request.conversation:
-            self.turn += 1
-            return (self.turn - 1) % replicas
+            return next(self._round_robin)
         name = str(request.conversation)
         number = name.rpartition("-")[2]
         if not (number.isascii() and number.isdigit() and len(number) < 19):

@@ -45,7 +45,7 @@ class Prepare(Message):
     """The packed tokenizer. None in a single process, which has loaded it already."""
     workers: int
     place: int
-    """Its number among them, from 0. It keeps them from starting users and picking replicas in lockstep."""
+    """Its number among them, from 0. It keeps them from starting their users in lockstep."""
 
 
 class Ping(Message):

@@ -227,11 +227,3 @@ def test_workers_start_their_users_in_turn(runs, simulator):
     config = runs.config(simulator("--ttft-ms", 1000).url, load={"users": 3, "ramp": 1, "requests": 3})
     _, second, third = sorted(each["elapsed"] for each in runs.run(config, "--processes", 3).wait(0).records)
     assert second > 0.3 and third > 0.6  # A busy machine can only make them later.
-
-
-def test_workers_do_not_all_pick_the_same_replica_at_once(runs, simulator):
-    urls = [simulator(*QUICK).url for _ in range(3)]
-    config = runs.config(urls, load={"rate": 10, "arrivals": "constant", "requests": 6})
-    records = sorted(runs.run(config, "--processes", 3).wait(0).records, key=lambda each: -each["start"])
-    firsts = {record["worker"]: record["url"] for record in records}
-    assert len(set(firsts.values())) == len(firsts) > 1

@@ -50,7 +50,7 @@ class WorkerRun:
         self.load = self.config.load
         self._clients = [client for endpoint in endpoints.values() for client in endpoint.clients.values()]
         for client in self._clients:
-            client.epoch, client.turn = epoch, place
+            client.epoch = epoch
         self._report_wanted = Event()
         self.outbox = Outbox(environment, self._report_wanted.set, self._end_warm_up)
         self.sender = Sender(name, place, self.config, epoch, self.outbox, self._report_wanted.set)
