@@ -8,6 +8,7 @@ from importlib import import_module
 from llm_users import __version__
 from llm_users.cli._stdout import flush_stdout, guard_stdout
 from llm_users.errors import Exit, InputError
+from llm_users.heap import reuse_memory
 from llm_users.text.safe import printable
 
 COMMANDS = {
@@ -54,6 +55,7 @@ def main(argv: list[str] | None = None) -> int:
 def run_command(command: Callable[[], int]) -> int:
     """Gives the exit status, and shows bad input without a traceback."""
     guard_stdout()
+    reuse_memory()
     try:
         status = command()
     except InputError as error:

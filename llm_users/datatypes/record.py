@@ -86,8 +86,8 @@ _FINISHED = (
     *("compaction", "max_messages"),
 )
 
-_TICKS_PER_MS = 100
-_to_ticks = (1000.0 * _TICKS_PER_MS).__mul__
+TICKS_PER_MS = 100
+_to_ticks = (1000.0 * TICKS_PER_MS).__mul__
 _FEW_GAPS = 300
 """Up to this many gaps are packed faster without numpy. In a run, numpy's code is seldom in the CPU's cache,
 so a microbenchmark shows the opposite."""
@@ -326,7 +326,7 @@ def pack_gaps(times: Sequence[float]) -> bytes:
         with suppress(struct.error):  # A gap is too long for one word, or negative.
             if _CARRY not in (short := list(map(sub, few[1:], few))):
                 return struct.pack(f"<{len(short)}H", *short)
-    ticks = np.rint(np.asarray(times) * (1000 * _TICKS_PER_MS))
+    ticks = np.rint(np.asarray(times) * (1000 * TICKS_PER_MS))
     gaps = np.maximum(ticks[1:] - ticks[:-1], 0)
     if gaps.max() < _CARRY:
         return bytes(gaps.astype("<u2"))
@@ -336,9 +336,13 @@ def pack_gaps(times: Sequence[float]) -> bytes:
     return words.tobytes()
 
 
-def unpack_gaps(packed: bytes) -> NDArray[np.float64]:
-    """Gaps in milliseconds. The packed gaps of many records may be joined and unpacked at once."""
+def unpack_ticks(packed: bytes) -> NDArray[np.integer]:
+    """Gaps in counts of 10 µs. The packed gaps of many records may be joined and unpacked at once."""
     words = np.frombuffer(packed, "<u2")
     ends = words != _CARRY
-    ticks = words if ends.all() else np.diff(np.cumsum(words, dtype=np.int64)[ends], prepend=0)
-    return ticks.astype(np.float64) / _TICKS_PER_MS
+    return words if ends.all() else np.diff(np.cumsum(words, dtype=np.int64)[ends], prepend=0)
+
+
+def unpack_gaps(packed: bytes) -> NDArray[np.float64]:
+    """Gaps in milliseconds."""
+    return unpack_ticks(packed).astype(np.float64) / TICKS_PER_MS

@@ -10,7 +10,8 @@ from llm_users.clients.net.address import target_address
 from llm_users.config import Config, Target
 from llm_users.config.target import AUTO
 from llm_users.errors import InputError
-from llm_users.plugin import machine, processes, system
+from llm_users.heap import return_memory
+from llm_users.plugin import machine, processes
 from llm_users.plugin.master.preparation import tokenizer_name
 from llm_users.plugin.settings import Settings, UserClass
 from llm_users.workload import load_tokenizer, share_with_forks
@@ -47,7 +48,7 @@ def plan_forks(
 def _share_tokenizer(config: Config) -> None:
     model = None if config.tokenizer else _ask_for_model(config.target)
     share_with_forks(load_tokenizer(config.tokenizer, model))
-    system.return_memory()
+    return_memory()
 
 
 def _ask_for_model(target: Target) -> str | None:

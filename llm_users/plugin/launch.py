@@ -99,7 +99,6 @@ def _run_locust(
     loopback = {"LOCUST_WEB_HOST": "127.0.0.1", "LOCUST_MASTER_BIND_HOST": "127.0.0.1"}
     for name, value in {**loopback, **defaults}.items():
         os.environ.setdefault(name, value)
-    system.use_one_heap()
     locust_compat.wrap_main(locustfile.Model, before_fork)
     sys.argv = ["locust", *args]
     signal.signal(signal.SIGTERM, _pass_on)

@@ -1,6 +1,5 @@
 """Process-level set-up for sending load: threads, memory, open files, signals and CPU use."""
 
-import ctypes
 import gc
 import math
 import signal
@@ -17,10 +16,10 @@ import psutil
 
 from llm_users.config import Config
 from llm_users.errors import InputError
+from llm_users.heap import return_memory
 
 T = TypeVar("T")
 
-_M_ARENA_MAX = -8
 _OTHER_FILES = 64
 _SLOW_REPLY_SECONDS = 30
 """The reply time that is assumed when estimating how many connections a rate will need."""
@@ -55,18 +54,6 @@ def tune_garbage_collector() -> None:
     gc.freeze()
     return_memory()
     gc.set_threshold(2_000, 100, 1_000)
-
-
-def use_one_heap() -> None:
-    """Have all threads share one malloc arena, so that streams reuse what loading the tokenizer freed."""
-    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def return_memory() -> None:
-    """Return free memory to the system. Parsing a tokenizer, or ending many streams, frees megabytes."""
-    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def raise_open_files_limit(config: Config, workers: int) -> list[str]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import astuple
+from numpy.typing import NDArray
 
-from llm_users.datatypes.record import TESTER_ERRORS, TOUCHED_MS, Record, unpack_gaps
+from llm_users.datatypes.record import TESTER_ERRORS, TICKS_PER_MS, TOUCHED_MS, Record, unpack_ticks
 from llm_users.metrics.stats.arrays import Floats, Ints, Mask
 
 SILENCE_MS = 2000
@@ -20,14 +21,22 @@ _TOKENS_IN_AUDIO_SECOND = 25
 _STATUSES = ("ok", "failed", "cut_off", "dropped")
 
 
-def _unpack_all(packed: Sequence[bytes]) -> tuple[Floats, Ints]:
-    """The gaps of all records in a row, and how many each has."""
-    gaps, counts = unpack_gaps(b"".join(packed)), np.fromiter(map(len, packed), np.intp, len(packed)) // 2
+def _unpack_all(packed: Sequence[bytes]) -> tuple[NDArray[np.integer], Ints]:
+    """The gaps of all records in a row, in ticks, and how many each has."""
+    gaps, counts = unpack_ticks(b"".join(packed)), np.fromiter(map(len, packed), np.intp, len(packed)) // 2
     if counts.sum() != len(gaps):  # A long gap takes more than one word.
         for index, each in enumerate(packed):
             if b"\xff\xff" in each:
-                counts[index] = len(unpack_gaps(each))
+                counts[index] = len(unpack_ticks(each))
     return gaps, counts
+
+
+def _by_field(records: Sequence[Record]) -> dict[str, list[Any]]:
+    """`zip` would keep a tuple and an iterator for each record, and so keep the garbage collector busy."""
+    names, values = Record.__struct_fields__, list[Any]()
+    for record in records:
+        values += astuple(record)
+    return {name: values[index :: len(names)] for index, name in enumerate(names)}
 
 
 class Columns:
@@ -41,9 +50,7 @@ class Columns:
         self, records: Sequence[Record], began: float, pause: Callable[[], object] = lambda: None
     ) -> None:
         self.records = records
-        self._fields = dict(
-            zip(Record.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
-        )
+        self._fields = _by_field(records)
         self._columns: dict[str, Floats] = {}
         column = self.column
         self.ttft, self.tpot, self.e2e = column("ttft_ms"), column("tpot_ms"), column("e2e_ms")
@@ -80,16 +87,19 @@ class Columns:
         self.end: Floats = self.start + np.fmax(self.e2e, self.retry_wait) / 1000
         self.first: Floats = np.where(self.streamed, self.start + self.ttft / 1000, self.end)
 
-        self.gaps, self.gap_counts = _unpack_all(self._fields["gaps"])
+        ticks, self.gap_counts = _unpack_all(self._fields["gaps"])
+        self.gaps: Floats = ticks.astype(np.float64) / TICKS_PER_MS
         self.first_gaps: Ints = np.cumsum(self.gap_counts) - self.gap_counts
         """The index in `gaps` at which each record's begin."""
-        self._passed = np.concatenate(([0.0], np.cumsum(self.gaps))) / 1000
+        passed = np.zeros(len(ticks) + 1, np.int64)  # Whole numbers add up several times as fast.
+        np.cumsum(ticks, dtype=np.int64, out=passed[1:])
+        self._passed = passed / (1000 * TICKS_PER_MS)
         self._offsets = self.first - self._passed[self.first_gaps]
         self.last: Floats = self.first + (
             self._passed[self.first_gaps + self.gap_counts] - self._passed[self.first_gaps]
         )
 
-    def values(self, field: str) -> tuple[Any, ...]:
+    def values(self, field: str) -> Sequence[Any]:
         return self._fields[field]
 
     def column(self, field: str) -> Floats:

@@ -11,6 +11,7 @@ from gevent.lock import Semaphore
 from llm_users import __version__
 from llm_users.datatypes.record import Flow, Record
 from llm_users.datatypes.run_info import RunInfo
+from llm_users.heap import return_memory
 from llm_users.metrics.answers.search import SearchResult
 from llm_users.metrics.server import GpuSample, ServerSample, cached_share
 from llm_users.metrics.summary import DEFINITIONS, Summary
@@ -20,7 +21,7 @@ from llm_users.plugin.master.workers import Workers
 from llm_users.plugin.messages import LOCAL, MAIN_TARGET, Batch
 from llm_users.plugin.schedule import Schedule
 from llm_users.plugin.settings import Settings
-from llm_users.plugin.system import off_loop, return_memory, yield_to_loop
+from llm_users.plugin.system import off_loop, yield_to_loop
 from llm_users.reports import build
 from llm_users.reports.folder.write import ResultsFolder
 from llm_users.workload.prefixes import PrefixTree
