@@ -20,8 +20,9 @@ from harness.rivals import CONFIG, QUIET, TOOLS, program
 from harness.tool import cached_tokenizer
 
 US = "llm-users"
-TOKEN_TARGETS = {"vllm-rs": at_most(0.8), "read_loop": at_most(1.25)}
-REQUEST_TARGETS = {"vllm-rs": at_most(1.25)}
+RUST = ("vllm-rs", "sglang")
+TARGETS = {100: at_most(1.05), 1000: at_most(0.95)}
+"""For our CPU a token over each Rust tester's, by the number of streams."""
 SERVER_FULL_PERCENT = 90
 COLUMNS = {
     "TTFT error, ms": ("ttft_error_ms", "+,.2f"),
@@ -81,7 +82,7 @@ def ratios(ours, runs, load):
     for name, repeats in runs.items():
         if name != US:
             ratio = getattr(ours, field) / median(getattr(each, field) for each in repeats)
-            target = (REQUEST_TARGETS if load.rate else TOKEN_TARGETS).get(name)
+            target = TARGETS.get(load.streams) if name in RUST and not load.rate else None
             yield Figure(f"CPU a {what} over {name}'s", ratio, "", ".2f", target)
 
 

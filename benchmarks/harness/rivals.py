@@ -77,14 +77,14 @@ def _vllm_rs(load, url):
 
 
 def _sglang(load, url):
+    rate = 1.3 * load.streams / load.ramp_s  # It oversleeps between requests, and would not fill its streams.
     arguments = [Path(__file__).with_name("sglang_bench.py"), "--tokenizer", Path(cached_tokenizer())]
     arguments += f"""
         --backend vllm-chat --base-url {url} --model {MODEL} --dataset-name random-ids --random-range-ratio 1
         --random-input-len {load.input_tokens} --random-output-len {load.pace.output_tokens}
-        --num-prompts {load.requests} --request-rate {load.rate or load.streams / load.ramp_s:g}
+        --num-prompts {load.requests} --request-rate {rate:g} --max-concurrency {load.streams}
         --warmup-requests 0 --disable-retokenize --disable-tqdm --output-file result.json
     """.split()
-    arguments += [] if load.rate else ["--max-concurrency", load.streams]
     return Plan(arguments, "result.json", lambda report: (report["mean_ttft_ms"], report["mean_tpot_ms"]))
 
 
@@ -139,7 +139,7 @@ def _inference_perf(load, url):
 
 
 TOOLS = {
-    "llm-users": Tool(_llm_users, note="One process.", sends_at_a_rate=True),
+    "llm-users": Tool(_llm_users, note="It picks its own number of processes.", sends_at_a_rate=True),
     "vllm-rs": Tool(
         _vllm_rs,
         ("--no-deps", "vllm==0.36.0"),
@@ -151,8 +151,7 @@ TOOLS = {
         _sglang,
         ("--no-deps", "sglang==1.0.1"),
         "The Rust module in SGLang's wheel. Its Poisson rate stands in for a ramp, and it too makes its "
-        "prompts before the first request.",
-        sends_at_a_rate=True,
+        "prompts before the first request. It cannot hold the rate of the short requests.",
         program="python",
     ),
     "read_loop": Tool(_read_loop, note="Not a tester: a C loop that only reads, to show the floor."),
