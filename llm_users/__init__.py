@@ -7,7 +7,7 @@ reads results or calls `query_llm` should be spared that.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 if TYPE_CHECKING:
     from llm_users.cli.running import run

@@ -7,7 +7,7 @@ resources:
 images:
   - name: llm-users
     newName: registry.example.com/llm-users # where you pushed the image
-    newTag: 0.8.0
+    newTag: 0.9.0
 configMapGenerator:
   - name: llm-users
     files:
