@@ -1,5 +1,6 @@
 """What a command does just before Locust forks: it sets the number of workers, and loads what they share."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from llm_users.plugin.master.preparation import tokenizer_name
 from llm_users.plugin.settings import Settings, UserClass
 from llm_users.workload import load_tokenizer, share_with_forks
 
-_ASK_SECONDS = 2.0
+_ASK_SECONDS = 1.0
 
 
 def plan_forks(
@@ -24,9 +25,10 @@ def plan_forks(
 ) -> str:
     """With `auto`, set Locust's `processes`, and give the line that says why.
 
-    No error is shown here. The run meets the same one, and knows how to show it or to wait it out.
+    No error or warning is shown here. The run meets the same one, and knows how to show it or to wait it out.
     """
     note = ""
+    logging.disable()
     with suppress(InputError):
         if settings.names_a_server:
             config = next(iter(settings.configs(classes, shaped).values()))
@@ -42,6 +44,7 @@ def plan_forks(
             options.processes, note = processes.choose(config, needed, machine.this_machine(), local)
         if options.processes and (config.tokenizer or settings.names_a_server):
             _share_tokenizer(config)
+    logging.disable(logging.NOTSET)
     return note
 
 

@@ -36,6 +36,8 @@ class CommandContext:
     """Locust's argument parser, with the options that a locustfile adds."""
     chosen: str = ""
     """The line that tells what `--processes auto` chose. Empty where it did not apply."""
+    forks: int = 0
+    """The workers to wait for before Locust does."""
 
 
 COMMAND = CommandContext()
@@ -99,8 +101,7 @@ def attach(environment: Environment, **_: Any) -> None:
     if COMMAND.chosen:
         logger.info("%s", COMMAND.chosen)
     gevent.get_hub().loop.update_now()  # Or timers would count from before this start-up.
-    if options.processes and options.headless:
-        locust_compat.wait_for_forks(runner, options.processes)
+    master.take_signals(COMMAND.forks)
 
 
 def settings_of(options: Namespace, classes: Mapping[str, User | type[User]]) -> Settings:

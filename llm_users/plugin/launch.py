@@ -6,8 +6,8 @@ import signal
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from llm_users.plugin.llm_user import is_llm_user
 from llm_users.plugin.settings import Settings
 
 _LOCUSTFILE = locustfile.__file__
+_MOST_WAIT = 60
+"""Seconds for which a master waits for its own forks, as one may have died."""
 _LONGEST_TEMP = 70
 """The path of a Unix socket may have about 100 bytes."""
 
@@ -57,16 +59,18 @@ def launch(
         if processes == "auto" and not alone:
             raise InputError("--processes auto is for a run on one machine. Remove it, or give a number.")
         by_default = alone and options.processes is None and options.locustfile == _LOCUSTFILE
-        auto = (processes == "auto" or by_default) and sys.platform != "win32"
+        only_prints = options.list_commands or options.show_task_ratio or options.show_task_ratio_json
+        auto = (processes == "auto" or by_default) and not only_prints and sys.platform != "win32"
         picked = [each for name, each in classes.items() if name in (options.user_classes or classes)]
-        if (auto or options.processes) and (ours := list(filter(is_llm_user, picked))):
+        if (auto or options.processes) and not options.worker and (ours := list(filter(is_llm_user, picked))):
+            signal.signal(signal.SIGINT, _pass_on)  # gevent would print a KeyboardInterrupt.
             COMMAND.chosen = plan_forks(options, settings_of(options, classes), ours, shaped, auto)
+            system.hold_signals()
         if alone and options.processes:
-            # The link carries prompts and secrets, so it lies in a folder that only this user can open.
-            fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
-            private = tempfile.mkdtemp(prefix="llm-users-", dir=None if fits else "/tmp")
-            at_end.callback(shutil.rmtree, private, ignore_errors=True)
-            locust_compat.link_through(Path(private, "link"))
+            at_end.enter_context(_private_link())
+            options.expect_workers_max_wait = options.expect_workers_max_wait or _MOST_WAIT
+            # A locustfile's `init` listeners must run before the master reads what workers send.
+            COMMAND.forks = options.processes if options.locustfile == _LOCUSTFILE else 0
 
     with ExitStack() as at_end:
         status = _run_locust(args, defaults, before_fork)
@@ -75,6 +79,20 @@ def launch(
         return Launched(status, COMMAND.master.run.folder.path, error)
     # Locust ends with 1 if it cannot start, but our 1 means that the server fell short.
     return Launched(Exit.BAD_INPUT if status in (1, -1) else status, None, error)
+
+
+@contextmanager
+def _private_link() -> Iterator[None]:
+    """The link carries prompts and secrets, so it lies in a folder that only this user can open."""
+    fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+    with tempfile.TemporaryDirectory(prefix="llm-users-", dir=None if fits else "/tmp") as folder:
+        locust_compat.link_through(Path(folder, "link"))
+        try:
+            yield
+        finally:
+            # Locust ends only the workers that have connected. The others would try for five minutes.
+            if not (COMMAND.master and COMMAND.master.run):
+                system.signal_children(signal.SIGKILL)
 
 
 def launch_worker(locust_args: Sequence[str]) -> int:

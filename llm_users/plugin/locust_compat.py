@@ -275,13 +275,6 @@ def link_through(path: Path) -> None:
     rpc.Server, rpc.Client = server, client
 
 
-def wait_for_forks(runner: Runner, count: int) -> None:
-    """Locust looks for its workers at once, and then only every second. Forks need a small part of one."""
-    deadline = monotonic() + 1
-    while len(connected_workers(runner)) < count and monotonic() < deadline:
-        gevent.sleep(0.01)
-
-
 def connected_workers(runner: Runner) -> dict[str, str]:
     """The names of a master's workers that are not missing, by id. No event reports a lost worker.
 

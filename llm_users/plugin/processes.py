@@ -1,7 +1,9 @@
-"""`--processes auto`: how many processes a load needs, and how many the machine has room for. No I/O."""
+"""`--processes auto`: how many processes a load needs, and how many the machine has room for."""
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ _REPLY_SECONDS, _TOKEN_SECONDS = 0.02, 0.01
 """The server is taken to be quick, as a closed loop then costs the most."""
 _FILE_INPUT, _FILE_OUTPUT = 2000, 300
 """The tokens that are assumed where a file gives the lengths."""
+_ROW_BYTES = 10
+"""The least that a row of a trace takes."""
 
 _MOST_WORKERS = 32
 """These fill a master's core, and use up the ports toward one server."""
@@ -68,25 +72,28 @@ def _cost(config: Config, scenario: Scenario) -> _Cost:
     return _Cost(cpu, _REPLY_SECONDS + output * _TOKEN_SECONDS, pause, turns)
 
 
-def _needed_by(config: Config, mix: Sequence[Scenario], users: float, rate: float) -> float:
+def _needed_by(config: Config, mix: Sequence[Scenario], users: float, rate: float, rows: float) -> float:
     """For the larger of a closed and an open loop, as stages may have both."""
     costs, weights = [_cost(config, each) for each in mix], [each.weight for each in mix]
     cpu, reply, pause, turns = (fmean(column, weights) for column in zip(*costs, strict=True))
-    requests, busy = config.load.requests or math.inf, cpu / COMFORTABLE_CPU
+    requests, busy = min(config.load.requests or math.inf, rows), cpu / COMFORTABLE_CPU
     closed_loop = min(users, requests) * min(busy / (reply + pause), 1)
     open_loop = min(rate * turns * busy, min(config.load.max_in_flight, requests) * busy / reply)
     return max(closed_loop, open_loop)
 
 
 def processes_needed(config: Config, searching: bool) -> float:
-    """At the highest load that the run may reach. A trace is not read for this, so its rate may be any."""
-    users, rate = config.load.peak_users, math.inf if config.plays_trace else config.load.peak_rate
+    """At the highest load that the run may reach. A trace is not read for this: its rows may come at once."""
+    users, rate, rows = config.load.peak_users, config.load.peak_rate, math.inf
+    if config.plays_trace:
+        with suppress(OSError):
+            rate, rows = math.inf, Path(config.workload.trace or "").stat().st_size / _ROW_BYTES
     if searching and (search := config.search):
         users, rate = (int(search.max), 0) if search.over == "users" else (0, search.max)
     scenarios = resolve_scenarios(config)
-    loads = [([each], each.users or 0, each.rate or 0) for each in scenarios if each.is_tenant]
+    loads = [([each], each.users or 0, each.rate or 0, math.inf) for each in scenarios if each.is_tenant]
     if mix := [each for each in scenarios if not each.is_tenant]:
-        loads.append((mix, users, rate))
+        loads.append((mix, users, rate, rows))
     return sum(_needed_by(config, *load) for load in loads)
 
 

@@ -32,6 +32,11 @@ class Schedule(msgspec.Struct, tag=True, kw_only=True):
                 return phase
         return None
 
+    def stagger(self, place: int) -> float:
+        """How long a worker holds back its first user, as Locust starts a second's users on all at once."""
+        at_once = max(int(round(1 / self.spacing, 6)), 1)
+        return place % at_once * self.spacing
+
     def next_start(self, time: float) -> float | None:
         return next((phase.start for phase in self.phases if phase.start > time), None)
 

@@ -21,6 +21,7 @@ from llm_users.heap import return_memory
 T = TypeVar("T")
 
 _OTHER_FILES = 64
+_FORK_SECONDS = 10
 _SLOW_REPLY_SECONDS = 30
 """The reply time that is assumed when estimating how many connections a rate will need."""
 _DUPLICATE_WITHIN = 0.1
@@ -79,6 +80,22 @@ def raise_open_files_limit(config: Config, workers: int) -> list[str]:
     return []
 
 
+_held_signals: list[int] = []
+
+
+def hold_signals() -> None:
+    """Keep Ctrl-C and SIGTERM for `take_signals`, as one amid the forks would end only some of them."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: _held_signals.append(number))
+
+
+def wait_for_forks(are_up: Callable[[], bool]) -> None:
+    """Locust looks for its workers at once, and then only every second. Forks need a small part of one."""
+    deadline = time.monotonic() + _FORK_SECONDS
+    while not (are_up() or _held_signals) and time.monotonic() < deadline:
+        gevent.sleep(0.01)
+
+
 def take_signals(handler: Callable[[int], None]) -> None:
     """Have `handler` alone deal with Ctrl-C, SIGTERM and SIGHUP, in a greenlet of its own.
 
@@ -97,6 +114,8 @@ def take_signals(handler: Callable[[int], None]) -> None:
         numbers.append(signal.SIGHUP)
     for number in numbers:
         gevent.signal_handler(number, once, number)
+    if _held_signals:
+        abort(128 + _held_signals[0], forked=True)
 
 
 def signal_children(number: int) -> bool:

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import signal
 import socket
 import stat
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import pytest
 from llm_users.config import load_config
 from llm_users.plugin.machine import Machine, is_this_machine, this_machine
 from llm_users.plugin.processes import choose, processes_needed
+from llm_users.plugin.schedule import Schedule
 from tests.support import tokenizers
 from tests.support.runs import ROOT, free_port, http, wait_for
 
@@ -78,7 +81,10 @@ def test_ten_thousand_streams_take_the_cores_that_the_server_and_the_master_leav
 
 def test_a_search_or_a_trace_is_given_what_its_highest_load_may_need(tmp_path):
     sixteen, trace = LARGE._replace(cores=16), tmp_path / "trace.jsonl"
-    trace.write_text('{"timestamp": 0, "input_length": 5, "output_length": 5}\n')
+    row = '{"timestamp": 0, "input_length": 5, "output_length": 5}\n'
+    trace.write_text(row * 20)
+    assert chosen({"workload.trace": str(trace)}, sixteen).workers == 0
+    trace.write_text(row * 5000)
     assert chosen({"search.over": "rate"}, sixteen, searching=True).workers == 15
     assert chosen({"search.over": "users"}, sixteen, searching=True).workers == 15
     assert chosen({"workload.trace": str(trace)}, sixteen).workers == 15
@@ -227,3 +233,53 @@ def test_workers_start_their_users_in_turn(runs, simulator):
     config = runs.config(simulator("--ttft-ms", 1000).url, load={"users": 3, "ramp": 1, "requests": 3})
     _, second, third = sorted(each["elapsed"] for each in runs.run(config, "--processes", 3).wait(0).records)
     assert second > 0.3 and third > 0.6  # A busy machine can only make them later.
+
+
+def test_a_slow_ramp_is_not_spread_a_second_time():
+    assert first_turns(workers=5, spacing=0.6) == [0] * 5
+    assert first_turns(workers=5, spacing=0.5) == [0, 0.5, 0, 0.5, 0]
+    assert first_turns(workers=3, spacing=0.01) == [0, 0.01, 0.02]
+
+
+def first_turns(workers, spacing):
+    schedule = Schedule(workers=workers, spacing=spacing)
+    return [schedule.stagger(place) for place in range(workers)]
+
+
+def forks_of(process):
+    master = psutil.Process(process.process.pid)
+    while not (forks := master.children()):  # Without a pause, as the forks take milliseconds.
+        assert process.process.poll() is None, process.output
+    return forks
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_amid_the_forks_ends_the_command(runs, simulator, number):
+    run = runs.run(runs.config(simulator(*QUICK).url, load={"duration": 300}), "--processes", 4)
+    forks = forks_of(run)
+    run.signal(number, group=number == signal.SIGINT)
+    run.wait(128 + number)
+    wait_for(lambda: all(map(has_ended, forks)), what="the end of the workers")
+
+
+def test_no_worker_outlives_a_master_that_could_not_start_or_was_killed_at_rest(runs):
+    flags = "--url", "http://127.0.0.1:9", "--set", "tokenizer=words", "--processes", 2
+    failed = runs.cli("run", *flags, "--csv", runs.write("file", "") / "stats")
+    forks = forks_of(failed)
+    failed.wait(2)
+    web = runs.cli("run", *flags, "--web", "--web-port", port := free_port())
+    wait_for(lambda: http(f"http://127.0.0.1:{port}/stats/requests")[1].count("cpu_usage") == 2)
+    forks += forks_of(web)
+    web.signal(signal.SIGKILL)
+    wait_for(lambda: all(map(has_ended, forks)), 30, "the end of the workers")
+
+
+def test_a_flag_that_only_prints_starts_no_worker(runs, six_cores):
+    run = runs.cli("search", "--url", "http://127.0.0.1:9", "--list", env=six_cores).wait(0)
+    assert run.output.count("Available Users") == 1

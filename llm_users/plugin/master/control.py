@@ -65,10 +65,14 @@ class Master:
         self._fleet = Fleet(self._runner, self._on_refusal)
         self._spawner, self._locust_stop = Spawner(self._runner), self._runner.stop
         locust_compat.wrap_runner(self._runner, self._on_start, self._on_stop)
-        system.take_signals(self._on_signal)
         environment.events.test_start.add_listener(lambda **_: self._test_started.set())
         environment.events.quitting.add_listener(self._on_quitting)
         atexit.register(self._on_exit)
+
+    def take_signals(self, forks: int) -> None:
+        """Once that many workers are up, since Locust cannot stop one that is still starting."""
+        system.wait_for_forks(lambda: len(self._fleet.verified()) >= forks)
+        system.take_signals(self._on_signal)
 
     @property
     def busy(self) -> bool:

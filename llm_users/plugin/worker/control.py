@@ -48,6 +48,7 @@ WORKERS: WeakKeyDictionary[Environment, "Worker"] = WeakKeyDictionary()
 
 _PINGS = 5
 _PONG_TIMEOUT = 30.0
+_ORPHAN_POLL = 0.5
 
 
 class Worker:
@@ -63,7 +64,6 @@ class Worker:
         self._ready, self._started = Event(), Event()
         self._pongs = Queue()
         self._epoch: float | None = None
-        self._parent = os.getppid()
         self._link = Link(self._runner, self._receive, master=False)
         WORKERS[environment] = self
         environment.events.test_start.add_listener(self._on_test_start)
@@ -75,6 +75,8 @@ class Worker:
             environment.events.report_to_master.add_listener(self._add_to_stats)
             system.take_signals(self._on_signal)
             locust_compat.send_stats(self._runner)  # The report carries our version.
+            if environment.parsed_options and environment.parsed_options.processes:
+                gevent.spawn(self._quit_when_orphaned, os.getppid())
 
     def current_run(self) -> WorkerRun:
         """Blocks until there is a run: Locust gives users to a worker that joins late before it is ready."""
@@ -143,8 +145,6 @@ class Worker:
             self._send(Ready(warnings=warnings, reader=READER))
             while True:
                 run.report_when_due()
-                if run.sender.now() > run.sender.lease.until:
-                    self._quit_if_orphaned(run)
 
     def _user_class(self, name: str) -> Any:
         known = self._environment.available_user_classes or self._environment.user_classes_by_name
@@ -182,12 +182,14 @@ class Worker:
             trips.append((trip, pong.now - pong.sent - trip / 2))
         return float(min(trips)[1])
 
-    def _quit_if_orphaned(self, run: WorkerRun) -> None:
-        options = self._environment.parsed_options
-        if not self._link.local and options and options.processes and os.getppid() != self._parent:
-            logger.error("The process that forked this worker is gone, so it ends too.")
-            self._parent, run.deadline = os.getppid(), 0
-            gevent.spawn(self._runner.quit)
+    def _quit_when_orphaned(self, parent: int) -> None:
+        """Unless a master still renews its lease."""
+        while os.getppid() == parent or ((run := self._run) and run.sender.now() <= run.sender.lease.until):
+            gevent.sleep(_ORPHAN_POLL)
+        logger.error("The process that forked this worker is gone, so it ends too.")
+        if run:
+            run.deadline = 0
+        self._runner.quit()
 
     def _on_signal(self, _number: int) -> None:
         if self._run and self._run.sender.leaving:

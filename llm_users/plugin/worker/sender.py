@@ -105,7 +105,7 @@ class Sender:
                 start = schedule.next_start(now)
                 self._changed.wait(None if start is None else start - now)
             elif new_user and schedule.spacing:
-                first = now + self._place * schedule.spacing % _LONGEST_STAGGER
+                first = now + schedule.stagger(self._place)
                 slot = min(self._next_user, now + _LONGEST_STAGGER) if self._next_user > now else first
                 new_user = False
                 self._next_user = slot + schedule.spacing * schedule.workers
