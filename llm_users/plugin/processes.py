@@ -15,7 +15,7 @@ from llm_users.text.wording import plural
 from llm_users.workload.lengths import average
 from llm_users.workload.scenarios import resolve_scenarios
 
-# A worker's CPU seconds for each, on the slower machines of docs/benchmarks.md.
+# A worker's CPU seconds for each, on a machine half as fast as that of docs/benchmarks.md.
 _REQUEST, _OUTPUT_TOKEN, _INPUT_TOKEN, _TEXT_IN_BATCH = 500e-6, 12e-6, 0.05e-6, 40e-6
 _PIXEL, _AUDIO_SECOND = 3e-9, 100e-6
 _TLS_OR_GRPC = 1.6
