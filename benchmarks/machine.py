@@ -15,7 +15,7 @@ from harness.report import NONE, YES, Figure, at_least, at_most, parser, run_cas
 from harness.server import FastServer, Pace, tokens_per_s, ttft_errors_ms
 from harness.tool import TOKENIZER, run
 
-STREAMS_A_SERVER = 1700
+STREAMS_A_SERVER = 1250
 
 
 def with_workers(count, tokenizer):

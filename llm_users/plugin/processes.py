@@ -59,9 +59,9 @@ def _cost(config: Config, scenario: Scenario) -> _Cost:
     turns, texts = average(scenario.turns or 1), average(scenario.batch or 1)
     prompt = _FILE_INPUT if scenario.file or config.workload.trace else average(scenario.input_tokens or 0)
     prompt = turns * prompt + (scenario.system_tokens or 0)
-    cpu = (
-        _REQUEST + texts * (_TEXT_IN_BATCH + prompt * _INPUT_TOKEN) + output * _OUTPUT_TOKEN * target.streams
-    )
+    cpu = _REQUEST + texts * (_TEXT_IN_BATCH + prompt * _INPUT_TOKEN)
+    if target.streams:
+        cpu += _OUTPUT_TOKEN * output
     if images:
         cpu += _PIXEL * average(images.count) * average(images.width) * average(images.height)
     if scenario.audio:
@@ -99,13 +99,13 @@ def processes_needed(config: Config, searching: bool) -> float:
 
 def choose(config: Config, needed: float, machine: Machine, local_server: bool) -> Choice:
     """`needed` is infinite where a form or a shape sets the load."""
-    for_server = math.ceil(machine.cores / 4) * (local_server and machine.cores > 1)
+    for_server = math.ceil(machine.cores / 4) if local_server and machine.cores > 1 else 0
     free = machine.cores - for_server
-    has = f"this machine has {plural(machine.cores, 'usable core')}"
-    limits = {
+    cores = f"as this machine has {plural(machine.cores, 'usable core')}"
+    cores += f", with {for_server} left for the server" if for_server else ""
+    limits: dict[str, float] = {
         "enough for this load": needed,
-        f"as {has}{f', with {for_server} left for the server' * bool(for_server)}": free
-        - (free >= _MASTER_FROM),
+        cores: free - 1 if free >= _MASTER_FROM else free,
         f"as {machine.memory / 1e9:.1f} GB of memory are free": machine.memory // _MEMORY - 1,
         "the most that are started unasked": _MOST_WORKERS,
     }
