@@ -20,9 +20,9 @@ from llm_users.plugin import locust_compat, locustfile, system
 from llm_users.plugin.forking import plan_forks
 from llm_users.plugin.hooks import COMMAND, settings_of
 from llm_users.plugin.llm_user import is_llm_user
+from llm_users.plugin.repeat import BUILT_IN_LOCUSTFILE
 from llm_users.plugin.settings import Settings
 
-_LOCUSTFILE = locustfile.__file__
 _MOST_WAIT = 60
 """Seconds for which a master waits for its own forks, as one may have died."""
 _LONGEST_TEMP = 70
@@ -49,7 +49,7 @@ def launch(
 ) -> Launched:
     """`processes` is a number or `auto`. Without it, a run that has no locustfile takes `auto`."""
     COMMAND.settings = Settings(config_file, overrides, out, search=search, allow_untrusted=allow_untrusted)
-    defaults = {"LOCUST_LOCUSTFILE": _LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
+    defaults = {"LOCUST_LOCUSTFILE": BUILT_IN_LOCUSTFILE, "LOCUST_LOGLEVEL": "INFO" if web else "WARNING"}
     args = [*([] if web else ["--headless"]), *locust_args]
     args += ["--processes", processes] if processes and processes != "auto" else []
     open_link = any(word.startswith("--master") for word in locust_args)
@@ -58,7 +58,7 @@ def launch(
         alone = not (open_link or options.master or options.worker)
         if processes == "auto" and not alone:
             raise InputError("--processes auto is for a run on one machine. Remove it, or give a number.")
-        by_default = alone and options.processes is None and options.locustfile == _LOCUSTFILE
+        by_default = alone and options.processes is None and options.locustfile == BUILT_IN_LOCUSTFILE
         only_prints = options.list_commands or options.show_task_ratio or options.show_task_ratio_json
         auto = (processes == "auto" or by_default) and not only_prints and sys.platform != "win32"
         picked = [each for name, each in classes.items() if name in (options.user_classes or classes)]
@@ -70,7 +70,7 @@ def launch(
             at_end.enter_context(_private_link())
             options.expect_workers_max_wait = options.expect_workers_max_wait or _MOST_WAIT
             # A locustfile's `init` listeners must run before the master reads what workers send.
-            COMMAND.forks = options.processes if options.locustfile == _LOCUSTFILE else 0
+            COMMAND.forks = options.processes if options.locustfile == BUILT_IN_LOCUSTFILE else 0
 
     with ExitStack() as at_end:
         status = _run_locust(args, defaults, before_fork)

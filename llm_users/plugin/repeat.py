@@ -9,7 +9,7 @@ from locust.env import Environment
 from llm_users.plugin import locust_compat
 from llm_users.plugin.scrubbing import is_secret_option, values_of
 
-_BUILT_IN_LOCUSTFILE = str(Path(__file__).with_name("locustfile.py"))
+BUILT_IN_LOCUSTFILE = str(Path(__file__).with_name("locustfile.py"))
 _TAGS = {"tags", "exclude_tags"}
 
 
@@ -18,12 +18,12 @@ def repeat_flags(environment: Environment, parser: Any, auto: bool) -> list[str]
     options = environment.parsed_options
     assert options
     words: list[Any] = []
-    if options.locustfile != _BUILT_IN_LOCUSTFILE:
+    if options.locustfile != BUILT_IN_LOCUSTFILE:
         words += ["-f", options.locustfile]
     if len(environment.user_classes) < len(environment.available_user_classes or ()):
         words += [each.__name__ for each in environment.user_classes]
     if auto:
-        words += ["--processes", "auto"] * (options.locustfile != _BUILT_IN_LOCUSTFILE)
+        words += ["--processes", "auto"] * (options.locustfile != BUILT_IN_LOCUSTFILE)
     elif options.processes is not None:
         words += ["--processes", options.processes]
     elif options.master:
