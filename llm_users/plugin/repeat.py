@@ -24,11 +24,11 @@ def repeat_flags(environment: Environment, parser: Any, auto: bool) -> list[str]
         words += [each.__name__ for each in environment.user_classes]
     if auto:
         words += ["--processes", "auto"] * (options.locustfile != BUILT_IN_LOCUSTFILE)
-    elif options.processes is not None:
-        words += ["--processes", options.processes]
-    elif options.master:
+    elif options.master and not options.processes:
         words += ["--master", "--expect-workers", getattr(environment.runner, "worker_count", 1)]
         words += ["--master-bind-host", options.master_bind_host]
+    elif options.processes is not None:
+        words += ["--processes", options.processes]
     return [str(word) for word in (*words, *(_own_options(options, parser) if parser else ()))]
 
 

@@ -18,7 +18,7 @@ from llm_users.plugin.machine import Machine, is_this_machine, this_machine
 from llm_users.plugin.processes import choose, processes_needed
 from llm_users.plugin.schedule import Schedule
 from tests.support import tokenizers
-from tests.support.runs import ROOT, free_port, http, wait_for
+from tests.support.runs import ROOT, free_port, http, master_flags, wait_for
 
 QUICK = ("--ttft-ms", 20, "--tpot-ms", 2)
 LARGE = Machine(cores=64, memory=256 * 10**9)
@@ -283,3 +283,21 @@ def test_no_worker_outlives_a_master_that_could_not_start_or_was_killed_at_rest(
 def test_a_flag_that_only_prints_starts_no_worker(runs, six_cores):
     run = runs.cli("search", "--url", "http://127.0.0.1:9", "--list", env=six_cores).wait(0)
     assert run.output.count("Available Users") == 1
+
+
+def test_a_master_without_forks_is_repeated_as_a_master(runs, simulator):
+    config, port = runs.config(simulator(*QUICK).url, load={"requests": 2}), free_port()
+    master = runs.run(config, *master_flags(port, 1), "--processes", 0)
+    runs.worker(port)
+    assert "--master" in json.loads((master.wait(0).folder / "run.json").read_text())["command"]
+
+
+def test_another_worker_can_join_the_forks_once_a_host_is_named(runs, simulator):
+    config, port = runs.config(simulator(*QUICK).url, load={"users": 2, "duration": 300}), free_port()
+    link = "--master-bind-host", "127.0.0.1", "--master-bind-port", port, "--master-port", port
+    run = runs.run(config, "--processes", 1, *link)
+    wait_for(lambda: run.records, what="a record")
+    runs.worker(port)
+    wait_for(
+        lambda: len({record["worker"] for record in run.records}) == 2, what="the second worker's record"
+    )
